@@ -1,0 +1,67 @@
+"""The kinds of executor."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from thunderlite.ir import BoundSymbol, Trace
+
+
+class Kernel(Protocol):
+    """A generated kernel, as `thunderlite.last_kernels` returns it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def executor(self) -> str: ...
+
+    def get_kernel_source(self) -> str: ...
+
+
+class CompiledRegion(NamedTuple):
+    # Takes the inputs of the region, and returns a tuple of its outputs.
+    fn: Callable[..., Any]
+    kernels: Sequence[Kernel] = ()
+
+
+class Executor:
+    """Runs the parts of a trace that it claims."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def why_unavailable(self) -> str | None:
+        """What to install before this executor can be used, or None if it is ready."""
+        return None
+
+    def is_default_for(self, device_type: str) -> bool:
+        """Whether it may claim work on such devices when `jit` is given no executors."""
+        return False
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
+
+class FusionExecutor(Executor, abc.ABC):
+    """Compiles whole regions. Each region is as large as the flow of data allows."""
+
+    @abc.abstractmethod
+    def can_fuse(self, bsym: BoundSymbol) -> bool:
+        """Asked about a torch call, then about its operators, then about their prims."""
+
+    @abc.abstractmethod
+    def compile(self, region: Trace) -> CompiledRegion | Callable[..., Any]:
+        """Compile a trace of symbols that `can_fuse` accepted. Its output is a tuple of tensors.
+
+        - All its tensors are on one device, and no output is an input or a view. Each output must
+          be a new tensor with the strides of its proxy.
+        - It writes in place only to its inputs, or views of them, and at most once to each storage.
+          Nothing in it reads a storage after writing to it, so every read must see the values from
+          before the call. `region.shared_inputs` lists the inputs that may overlap.
+        - Run-time numbers, and the symbols in its sizes, are among its inputs.
+        - Inputs may be unaligned, and a library call may return other strides than its proxy has.
+        - The result is used for every region of the trace that is equal but for names.
+        """

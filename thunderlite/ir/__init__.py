@@ -1,0 +1,32 @@
+"""The trace IR: proxies, symbols and traces, with a printer and a verifier."""
+
+from thunderlite.ir.aliases import Aliases, order_constraints
+from thunderlite.ir.proxies import Namer, NumberProxy, Proxy, TensorMeta, TensorProxy
+from thunderlite.ir.sizes import Size, SizeSymbol
+from thunderlite.ir.symbols import DEL, BoundSymbol, Level, SourceLine, Symbol, Tag
+from thunderlite.ir.trace import Modes, Provenance, Trace, trace_pass
+from thunderlite.ir.verifier import InvalidTrace, verify
+
+__all__ = [
+    "DEL",
+    "Aliases",
+    "BoundSymbol",
+    "InvalidTrace",
+    "Level",
+    "Modes",
+    "Namer",
+    "NumberProxy",
+    "Provenance",
+    "Proxy",
+    "Size",
+    "SizeSymbol",
+    "SourceLine",
+    "Symbol",
+    "Tag",
+    "TensorMeta",
+    "TensorProxy",
+    "Trace",
+    "order_constraints",
+    "trace_pass",
+    "verify",
+]

@@ -1,0 +1,202 @@
+"""Prints a trace as Python that runs."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import os
+import types
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from thunderlite.ir import sizes
+from thunderlite.ir.proxies import Namer, NumberProxy, Proxy, TensorProxy
+from thunderlite.ir.symbols import BoundSymbol, Level
+
+if TYPE_CHECKING:
+    from thunderlite.ir.trace import Trace
+
+# Builtins that literals, sizes and templates spell out, which no proxy may hide.
+_BUILTINS = (
+    "abs complex dict float getattr id isinstance len list max min object set slice tuple type"
+)
+_RESERVED = ("torch", "thunderlite", *_BUILTINS.split())
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+class Program(NamedTuple):
+    text: str
+    name: str
+    namespace: dict[str, Any]
+    constants: list[Any]
+
+
+def _comment(text: str) -> str:
+    """Users' text, such as a file name, must not end the comment."""
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
+class _Printer:
+    def __init__(self, trace: Trace, comments: bool, subsymbols: bool) -> None:
+        self.comments = comments
+        self.subsymbols = subsymbols
+        self.namespace: dict[str, Any] = {}
+        self.constants: list[Any] = []
+        self.imports = {"import torch"}
+        # Names are settled here by identity, so two proxies of one name can't be confused.
+        self._namer = Namer(_RESERVED)
+        self._names: dict[int, str] = {}
+        for proxy in trace.inputs:
+            if isinstance(proxy, NumberProxy) and proxy.symbol is not None:
+                self.name_of(proxy, proxy.symbol.name)
+        self.name = self._namer.like(trace.name)
+
+    def name_of(self, value: Any, wanted: str) -> str:
+        name = self._names.get(id(value))
+        if name is None:
+            name = self._names[id(value)] = self._namer.like(wanted)
+        return name
+
+    def bound(self, value: Any, wanted: str) -> str:
+        name = self.name_of(value, wanted)
+        self.namespace[name] = value
+        return name
+
+    def value(self, x: Any) -> str:
+        kind = type(x)
+        if isinstance(x, Proxy):
+            return self.name_of(x, x.name)
+        if x is None or kind in (int, bool, str, bytes):
+            return repr(x)
+        if kind is float:
+            return (
+                repr(x)
+                if math.isfinite(x)
+                else f"float('{'-' * (math.copysign(1, x) < 0)}{abs(x)}')"
+            )
+        if kind is tuple:
+            return f"({self.values(x)}{',' * (len(x) == 1)})"
+        if kind is list:
+            return f"[{self.values(x)}]"
+        if kind is dict:
+            return "{" + ", ".join(f"{self.value(k)}: {self.value(v)}" for k, v in x.items()) + "}"
+        if kind is slice:
+            return f"slice({self.values((x.start, x.stop, x.step))})"
+        if kind is complex:
+            return f"complex({self.values((x.real, x.imag))})"
+        if x is Ellipsis:
+            return "..."
+        if kind in _TORCH_CONSTANTS:
+            return str(x)
+        if kind is torch.device:
+            return f"torch.device({str(x)!r})"
+        if sizes.is_symbolic(x):
+            return sizes.to_python(x)
+        return self.constant(x)
+
+    def constant(self, x: Any) -> str:
+        named = isinstance(x, type | types.FunctionType | types.BuiltinFunctionType)
+        name = x.__name__ if named else "constant"
+        if named and name in _RESERVED and getattr(builtins, name, None) is x:
+            return name
+        if id(x) not in self._names:
+            self.constants.append(x)
+        return self.bound(x, name)
+
+    def values(self, xs: Any) -> str:
+        return ", ".join(map(self.value, xs))
+
+    def index(self, x: Any) -> str:
+        if type(x) is tuple and x:
+            return ", ".join(self.index(i) if type(i) is slice else self.value(i) for i in x) + (
+                "," * (len(x) == 1)
+            )
+        if type(x) is slice:
+            parts = ["" if p is None else self.value(p) for p in (x.start, x.stop, x.step)]
+            return ":".join(parts).removesuffix(":")
+        return self.value(x)
+
+    def call(self, bsym: BoundSymbol) -> str:
+        sym = bsym.sym
+        args = [self.value(a) for a in bsym.args]
+        keywords = [
+            f"{k}={self.value(v)}" if k.isidentifier() else f"**{self.value({k: v})}"
+            for k, v in bsym.kwargs.items()
+        ]
+        everything = ", ".join(args + keywords)
+        if sym.template is not None:
+            fields = {"all": everything, "rest": ", ".join(args[1:] + keywords)}
+            if "{index}" in sym.template:
+                fields["index"] = self.index(bsym.args[1])
+            return sym.template.format(*args, **fields)
+        if sym.path is None:
+            return f"{self.bound(sym.fn, sym.name)}({everything})"
+        if not sym.path.startswith("torch."):
+            self.imports.add(f"import {sym.path.rpartition('.')[0]}")
+        return f"{sym.path}({everything})"
+
+    def target(self, output: Any, bsym: BoundSymbol) -> str:
+        if isinstance(output, tuple | list) and output:
+            return (
+                "("
+                + ", ".join(self.target(x, bsym) for x in output)
+                + "," * (len(output) == 1)
+                + ")"
+            )
+        defined = isinstance(output, Proxy) and output in bsym.outputs
+        return self.value(output) if defined else self.name_of(self, "_")
+
+    def statement(self, bsym: BoundSymbol) -> str:
+        text = self.call(bsym)
+        if bsym.outputs:
+            target = self.target(bsym.output, bsym)
+            text = f"{target[1:-1] if target[0] == '(' else target} = {text}"
+        return text
+
+    def lines(self, bsym: BoundSymbol) -> list[str]:
+        line = self.statement(bsym)
+        if self.comments:
+            notes = [", ".join(filter(None, (p.describe() for p in bsym.outputs)))]
+            if bsym.source is not None:
+                notes.append(f"{os.path.basename(bsym.source.filename)}:{bsym.source.line}")
+            if note := "  ".join(filter(None, notes)):
+                line += f"  # {_comment(note)}"
+        if self.subsymbols and bsym.sym.level is Level.FUSION:
+            return [line, *(f"    # {self.statement(sub)}" for sub in bsym.subsymbols)]
+        return [line]
+
+    def describe_input(self, proxy: Proxy) -> str:
+        device = f"{proxy.device} " if isinstance(proxy, TensorProxy) else ""
+        return f"{self.value(proxy)}: {device}{proxy.describe()}"
+
+
+def _wrapped(items: list[str], separator: str) -> list[str]:
+    rows: list[str] = []
+    for item in items:
+        if rows and len(rows[-1]) + len(item) < 90:
+            rows[-1] += separator + item
+        else:
+            rows.append(item)
+    return rows
+
+
+def print_trace(trace: Trace, *, comments: bool = True, subsymbols: bool = True) -> Program:
+    p = _Printer(trace, comments, subsymbols)
+    parameters = ",\n        ".join(_wrapped([p.value(x) for x in trace.inputs], ", "))
+    body = []
+    if comments:
+        described = [p.describe_input(x) for x in trace.inputs if x.describe()]
+        body += [f"# {row}" for row in _wrapped(described, "   ")]
+    for bsym in trace.bound_symbols:
+        body += p.lines(bsym)
+    body.append(f"return {p.value(trace.output)}")
+    lines = [
+        *([f"# {_comment(str(trace.provenance))}"] if comments else []),
+        *sorted(p.imports),
+        "",
+        *(f"@{decorator}" for decorator in trace.decorators),
+        f"def {p.name}({parameters}):",
+        *(f"    {line}" for line in body),
+    ]
+    return Program("\n".join(lines) + "\n", p.name, p.namespace, p.constants)

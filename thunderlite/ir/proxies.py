@@ -1,0 +1,128 @@
+"""The values of a trace. They are immutable, and equal only to themselves."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+
+from thunderlite.ir import sizes
+from thunderlite.ir.sizes import Size, SizeSymbol
+
+_SHORT_DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+
+def short_dtype(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return re.sub(r"^[a-z]+(?=\d)", lambda m: _SHORT_DTYPES.get(m[0], m[0]), name)
+
+
+class TensorMeta(NamedTuple):
+    """All that is known of a tensor but its values."""
+
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    # An input's offset may differ from call to call: rely only on differences between views.
+    offset: Size = 0
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @classmethod
+    def contiguous(cls, shape: Iterable[Size], dtype: torch.dtype, device: torch.device) -> Self:
+        shape = tuple(shape)
+        return cls(shape, sizes.contiguous_strides(shape), dtype, device)
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Proxy:
+    """Any Python value. Prologues and epilogues use these for the objects that they handle."""
+
+    name: str
+
+    def renamed(self, name: str) -> Self:
+        return replace(self, name=name)
+
+    def describe(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {self.describe()}".rstrip() + ">"
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class NumberProxy(Proxy):
+    """A number known only at run time. Integers appear in arguments and shapes as `symbol`."""
+
+    python_type: type
+    symbol: SizeSymbol | None = None
+
+    def describe(self) -> str:
+        return self.python_type.__name__
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class TensorProxy(Proxy):
+    meta: TensorMeta
+    requires_grad: bool = False
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self.meta.shape
+
+    @property
+    def strides(self) -> tuple[Size, ...]:
+        return self.meta.strides
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.meta.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.meta.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.meta.shape)
+
+    def numel(self) -> Size:
+        return sizes.numel(self.meta.shape)
+
+    def nbytes(self) -> int:
+        """An estimate where sizes are symbolic."""
+        return sizes.hint(self.numel()) * self.dtype.itemsize
+
+    def describe(self) -> str:
+        return f"{short_dtype(self.dtype)}[{', '.join(map(sizes.to_python, self.shape))}]"
+
+
+class Namer:
+    """Hands out identifiers that are not taken yet."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._counts: dict[str, int] = {}
+
+    def numbered(self, prefix: str = "t") -> str:
+        count = self._counts.get(prefix, 0)
+        while (name := f"{prefix}{count}") in self._taken:
+            count += 1
+        self._counts[prefix] = count + 1
+        self._taken.add(name)
+        return name
+
+    def like(self, text: str) -> str:
+        """An identifier as close to `text` as can be. `text` may be anything that a user wrote."""
+        if not (text.isascii() and text.isidentifier()):
+            text = re.sub(r"[^A-Za-z0-9_]+", "_", text)[-60:].strip("_")
+            text = text if text[:1].isalpha() else f"v{text}"
+        if text in self._taken or keyword.iskeyword(text) or text.startswith("__"):
+            return self.numbered(f"{text.lstrip('_') or 'v'}_")
+        self._taken.add(text)
+        return text

@@ -1,0 +1,164 @@
+"""Operations (`Symbol`) and their uses in a trace (`BoundSymbol`)."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from thunderlite.ir import trees
+from thunderlite.ir.proxies import Proxy, TensorProxy
+
+
+class Tag(enum.Enum):
+    VIEW = "Its results share memory with its first argument."
+    RANDOM = "It draws from a random number generator."
+    EFFECT = "It acts outside the trace, so it keeps its order among other effects."
+    CONTEXT_MANAGER = "It enters or leaves a grad or autocast mode."
+    DONT_DCE = "It stays even if nothing uses it."
+
+    def __repr__(self) -> str:
+        return f"Tag.{self.name}"
+
+
+class Level(enum.Enum):
+    CALL = "A function of torch. What it does is what its subsymbols do."
+    OPERATOR = "An operator that PyTorch dispatches, or one that an executor registered."
+    PRIM = "One of the few operations that operators lower to."
+    FUSION = "A compiled region. What it does is what its subsymbols do."
+    PYTHON = "A step on Python values."
+
+
+class SourceLine(NamedTuple):
+    filename: str
+    line: int
+    function: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Symbol:
+    name: str
+    fn: Callable[..., Any] | None = None
+    level: Level = Level.OPERATOR
+    tags: frozenset[Tag] = frozenset()
+    # The positions or keywords of the arguments that it writes to.
+    written: tuple[int | str, ...] = ()
+    # How it prints. By default that is `name(...)`, with `fn` bound to the name. `path` is a dotted
+    # name that can be imported. `template` is a format string over the arguments, where `{rest}`
+    # stands for all but the first and `{all}` for all of them.
+    path: str | None = None
+    template: str | None = None
+    # Set on a fusion: the generated kernels that `fn` launches.
+    kernels: tuple[Any, ...] = ()
+
+    def bind(self, *args: Any, output: Any = None, **kwargs: Any) -> BoundSymbol:
+        return BoundSymbol(self, args, kwargs, output)
+
+    def __repr__(self) -> str:
+        return f"<Symbol {self.path or self.name}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BoundSymbol:
+    """One statement. An output that is also an argument, as of `x.add_(1)`, is not defined anew."""
+
+    sym: Symbol
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    output: Any = None
+    # The same work one level down. Proxies that are not outputs are local to this statement.
+    subsymbols: tuple[BoundSymbol, ...] = ()
+    source: SourceLine | None = None
+    own_tags: frozenset[Tag] = frozenset()
+    # The name of the executor that claimed it.
+    executor: str | None = None
+    # The grad mode that it ran under, once `remove_context_manager_prims` has stamped it.
+    grad_enabled: bool | None = None
+
+    def replace(self, **changes: Any) -> BoundSymbol:
+        return replace(self, **changes)
+
+    def tagged(self, *tags: Tag) -> BoundSymbol:
+        return replace(self, own_tags=self.own_tags.union(tags))
+
+    @property
+    def is_composite(self) -> bool:
+        return self.sym.level is Level.CALL or self.sym.level is Level.FUSION
+
+    @cached_property
+    def tags(self) -> frozenset[Tag]:
+        tags = self.sym.tags | self.own_tags
+        if self.is_composite and self.subsymbols:
+            inner = [sub.tags for sub in self.subsymbols]
+            tags = tags.union(*inner)
+            if not all(Tag.VIEW in t for t in inner):
+                tags -= {Tag.VIEW}
+        return tags
+
+    @cached_property
+    def flat_args(self) -> list[Any]:
+        return trees.leaves((self.args, self.kwargs))
+
+    @cached_property
+    def inputs(self) -> tuple[Proxy, ...]:
+        """The distinct proxies among its arguments."""
+        return tuple({x: None for x in self.flat_args if isinstance(x, Proxy)})
+
+    @cached_property
+    def outputs(self) -> tuple[Proxy, ...]:
+        """The proxies that it defines."""
+        if isinstance(self.output, Proxy):
+            return () if self.output in self.inputs else (self.output,)
+        return tuple({x: None for x in trees.proxies_in(self.output) if x not in self.inputs})
+
+    @cached_property
+    def writes(self) -> tuple[TensorProxy, ...]:
+        """The tensors that it changes in place. For a composite, they may be local to it."""
+        if self.is_composite:
+            return tuple(t for sub in self.subsymbols for t in sub.writes)
+        if not self.sym.written:
+            return ()
+        places = [
+            self.kwargs.get(at) if isinstance(at, str) else self.args[at : at + 1]
+            for at in self.sym.written
+        ]
+        return tuple(t for t in trees.leaves(places) if isinstance(t, TensorProxy))
+
+    def operators(self) -> Iterator[BoundSymbol]:
+        """Itself, or what it is made of if it is a composite."""
+        if self.is_composite and self.subsymbols:
+            for sub in self.subsymbols:
+                yield from sub.operators()
+        else:
+            yield self
+
+    def flattened(self) -> tuple[BoundSymbol, ...]:
+        """Its subsymbols, ready to stand in its place."""
+        return tuple(
+            replace(
+                sub,
+                source=self.source,
+                own_tags=sub.own_tags | self.own_tags,
+                grad_enabled=self.grad_enabled,
+            )
+            for sub in self.subsymbols
+        )
+
+    def substituted(self, swaps: Mapping[Any, Any]) -> BoundSymbol:
+        """A copy with proxies swapped in its arguments, its output and its subsymbols."""
+        if not swaps:
+            return self
+        subsymbols = tuple(sub.substituted(swaps) for sub in self.subsymbols)
+        untouched = not any(p in swaps for p in (*self.inputs, *self.outputs))
+        if untouched and subsymbols == self.subsymbols:
+            return self
+        args, kwargs, output = trees.substitute((self.args, self.kwargs, self.output), swaps)
+        return replace(self, args=args, kwargs=kwargs, output=output, subsymbols=subsymbols)
+
+    def __repr__(self) -> str:
+        return f"<{list(self.outputs)} = {self.sym.path or self.sym.name}{list(self.inputs)}>"
+
+
+DEL = Symbol("del", level=Level.PYTHON, template="del {all}", tags=frozenset({Tag.DONT_DCE}))

@@ -1,0 +1,72 @@
+"""Symbols for PyTorch's operators. What an operator does is read off its schema and its tags."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from thunderlite import torch_internals as internals
+from thunderlite.ir import BoundSymbol, Level, Symbol, Tag
+
+aten = torch.ops.aten
+
+# Views whose schemas say otherwise, to keep them from autograd's checks.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+
+
+@functools.cache
+def operator_symbol(op: Any, also_written: tuple[int, ...] = ()) -> Symbol:
+    """The symbol of an overload such as `torch.ops.aten.add.Tensor`. Its `fn` is that overload."""
+    schema = internals.schema_of(op)
+    namespace, name = schema.name.split("::")
+    written = tuple(
+        arg.name if arg.kwarg_only else position
+        for position, arg in enumerate(schema.arguments)
+        if arg.alias_info is not None and arg.alias_info.is_write
+    )
+    tags = set()
+    returns_alias = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
+    if returns_alias or (namespace == "aten" and name in _UNDECLARED_VIEWS):
+        tags.add(Tag.VIEW)
+    # With no result and no write, an operator is called for a check or some other effect.
+    if not (schema.returns or written) or internals.has_ordered_effect(op):
+        tags.add(Tag.EFFECT)
+    path = f"torch.ops.{op}"
+    return Symbol(name, op, Level.OPERATOR, frozenset(tags), written + also_written, path)
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a call under its name in the schema, defaults included."""
+    return {
+        arg.name: args[i] if i < len(args) else kwargs.get(arg.name, arg.default_value)
+        for i, arg in enumerate(internals.schema_of(op).arguments)
+    }
+
+
+def _draws_random_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        # Nothing tells whether another library's operator is random, so assume that it is.
+        return op.namespace not in ("aten", "prims") and torch.Tag.pt2_compliant_tag not in op.tags
+    named = named_arguments(op, args, kwargs)
+    rate = named.get("dropout_p", named.get("dropout"))
+    return not (type(rate) in (int, float) and rate == 0)
+
+
+def _undeclared_writes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, ...]:
+    """The batch norm operators update their running statistics, which their schemas leave out."""
+    if "batch_norm" not in op.__name__ or "backward" in op.__name__ or "legit" in op.__name__:
+        return ()
+    named = named_arguments(op, args, kwargs)
+    if not named.get("training", "_stats" in op.__name__):
+        return ()
+    return tuple(i for i, name in enumerate(named) if name in ("running_mean", "running_var"))
+
+
+def bind_operator(op: Any, *args: Any, output: Any = None, **kwargs: Any) -> BoundSymbol:
+    """A statement that calls `op`, with the tags and writes that these arguments give it."""
+    tags = frozenset({Tag.RANDOM} if _draws_random_numbers(op, args, kwargs) else ())
+    symbol = operator_symbol(op, _undeclared_writes(op, args, kwargs))
+    return BoundSymbol(symbol, args, kwargs, output, own_tags=tags)
