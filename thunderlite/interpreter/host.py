@@ -10,7 +10,14 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import CellType, FunctionType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any
 
 
@@ -22,9 +29,17 @@ class _Missing:
 MISSING: Any = _Missing()
 """Read where nothing is stored. Writing it deletes."""
 
+# These read a class without asking its metaclass, which could run Python code.
+_mro = type.__dict__["__mro__"].__get__
+_class_dict = type.__dict__["__dict__"].__get__
+_dict_offset = type.__dict__["__dictoffset__"].__get__
+
 
 class Abort(BaseException):
     """Stops interpretation at once. No `except` or `finally` of the interpreted program sees it."""
+
+    stack: list[tuple[CodeType, int]]
+    """The interpreted frames at the point where it was raised, outermost first."""
 
 
 class UnsupportedCode(Abort):
@@ -50,9 +65,9 @@ class Host:
 
     def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
         """Find `name` along the MRO of `cls`, unbound. `super()` starts behind `after`."""
-        mro = type.__dict__["__mro__"].__get__(cls)
+        mro = _mro(cls)
         for base in mro if after is None else mro[mro.index(after) + 1 :]:
-            value = type.__dict__["__dict__"].__get__(base).get(name, MISSING)
+            value = _class_dict(base).get(name, MISSING)
             if value is not MISSING:
                 return value
         return MISSING
@@ -65,10 +80,14 @@ class Host:
 
     def instance_dict(self, obj: Any) -> dict[str, Any] | None:
         """The dict that holds the attributes of an instance, or None if it has none."""
-        try:
-            return object.__getattribute__(obj, "__dict__")
-        except AttributeError:
+        cls = type(obj)
+        if not _dict_offset(cls):
             return None
+        for base in _mro(cls):
+            descriptor = _class_dict(base).get("__dict__")
+            if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+                return descriptor.__get__(obj, cls)
+        raise UnsupportedCode(f"{cls.__name__} hides the __dict__ of its instances")
 
     def read_name(self, namespace: dict[str, Any], name: str) -> Any:
         """Read from globals, builtins, an instance dict or a function's keyword defaults."""
@@ -117,3 +136,12 @@ class Host:
     def call_native(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call C code. Methods arrive unbound, as in `list.append` with the list in `args`."""
         return fn(*args, **kwargs)
+
+    def unfollowed_call(self, fn: Any) -> None:
+        """C code may run the Python callable `fn` where the interpreter can't follow.
+
+        Examples are `__init_subclass__` and `__del__`. A host that must see everything aborts here.
+        """
+
+    def enter_handler(self, error: BaseException) -> None:
+        """An `except`, `finally` or `with` of the program is about to receive `error`."""
