@@ -1,0 +1,16 @@
+"""The prims, and the lowerings of ATen operators to them. Provisional: see docs/kernels.md."""
+
+from thunderlite.ops import (  # noqa: F401 (importing a family registers its lowerings)
+    activations,
+    factories,
+    indexing,
+    norms,
+    pointwise,
+    prims,
+    reductions,
+    shapes,
+)
+from thunderlite.ops.builder import Builder, Prim, Unsupported, Value
+from thunderlite.ops.lowering import has_lowering, lower, lowers
+
+__all__ = ["Builder", "Prim", "Unsupported", "Value", "has_lowering", "lower", "lowers", "prims"]

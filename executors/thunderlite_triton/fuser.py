@@ -1,0 +1,68 @@
+"""The executor: which operators it takes, and the steps from a region to a function."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+import torch
+
+from thunderlite import ops
+from thunderlite.extend.executors import CompiledRegion, FusionExecutor
+from thunderlite.fusion.scheduler import schedule
+from thunderlite.ir import BoundSymbol, NumberProxy, TensorProxy, Trace
+from thunderlite_triton import compiler
+from thunderlite_triton.kernel import Kernel, is_interpreted
+from thunderlite_triton.launcher import build_launcher
+from thunderlite_triton.printer import print_kernel
+
+_MAX_REMEMBERED = 1 << 14
+
+
+def _key(x: Any) -> Any:
+    """All that a lowering may look at in an argument."""
+    if isinstance(x, TensorProxy):
+        return x.meta
+    if isinstance(x, list | tuple):
+        return tuple(map(_key, x))
+    if isinstance(x, NumberProxy):
+        return x.python_type, x.symbol
+    return torch.Tensor if isinstance(x, torch.Tensor) else (type(x), x)
+
+
+class TritonExecutor(FusionExecutor):
+    def __init__(self, name: str = "triton") -> None:
+        super().__init__(name)
+        self._lowerable: dict[Any, bool] = {}
+
+    def why_unavailable(self) -> str | None:
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed. On Linux, run: pip install 'triton>=3.6'"
+        return None
+
+    def is_default_for(self, device_type: str) -> bool:
+        return device_type == "cuda"
+
+    def can_fuse(self, bsym: BoundSymbol) -> bool:
+        if not ops.has_lowering(bsym.sym):
+            return False
+        # A lowering makes sure that all its tensors are on one device.
+        tensors = (t for t in (*bsym.outputs, *bsym.inputs) if isinstance(t, TensorProxy))
+        kind = next((t.device.type for t in tensors), None)
+        if kind == "cuda" and torch.version.hip is None:
+            compiler.warm_up()
+        elif kind != "cpu" or not is_interpreted():
+            return False
+        key = bsym.sym, _key((bsym.args, tuple(bsym.kwargs.items()), bsym.output))
+        answer = self._lowerable.get(key)
+        if answer is None:
+            if len(self._lowerable) >= _MAX_REMEMBERED:
+                self._lowerable.clear()
+            answer = self._lowerable[key] = ops.lower(bsym) is not None
+        return answer
+
+    def compile(self, region: Trace) -> CompiledRegion:
+        plan = schedule(region)
+        printed = [print_kernel(nest) for nest in plan.kernels]
+        kernels = [Kernel.of(p.source, p.buffers[0].meta.device) for p in printed]
+        return CompiledRegion(build_launcher(region, plan, printed, kernels), tuple(kernels))

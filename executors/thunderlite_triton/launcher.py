@@ -1,0 +1,134 @@
+"""Generates the Python function that runs the kernels of a region."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunderlite.fusion.loops import Buffer, Plan
+from thunderlite.ir import Namer, NumberProxy, Size, Trace, sizes
+from thunderlite_triton.kernel import Kernel, is_interpreted
+from thunderlite_triton.printer import PrintedKernel
+
+
+def restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """`tensor` with the strides that the kernels were made for: itself, if it is as good."""
+    shape = tensor.shape
+    if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides)):
+        return tensor
+    copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None if step else 1) for step in strides)
+    copy[distinct].copy_(tensor.detach()[distinct])
+    return copy
+
+
+def write_back(tensor: torch.Tensor, written: torch.Tensor) -> None:
+    if written is not tensor:
+        tensor.detach().copy_(written)
+    else:
+        torch.autograd.graph.increment_version(tensor)
+
+
+def _tuple(values: Sequence[Size]) -> str:
+    return f"({', '.join(map(sizes.to_python, values))}{',' * (len(values) == 1)})"
+
+
+class _Writer:
+    def __init__(self, region: Trace, plan: Plan) -> None:
+        self.plan = plan
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {
+            "torch": torch,
+            "empty_strided": torch.empty_strided,
+            "restride": restride,
+            "write_back": write_back,
+        }
+        # Sizes print under the names of their symbols.
+        symbols = {
+            p: p.symbol.name
+            for p in region.inputs
+            if isinstance(p, NumberProxy) and p.symbol is not None
+        }
+        self.namer = Namer([*self.namespace, *symbols.values(), "abs", "max", "min", "launch"])
+        self.parameters = {p: symbols.get(p) or self.namer.like(p.name) for p in region.inputs}
+        self.tensors: dict[Buffer, str] = {}
+        self.addresses: dict[Buffer, str] = {}
+        self.devices: dict[torch.device, str] = {}
+
+    def bind(self, wanted: str, value: Any) -> str:
+        self.namespace[name := self.namer.like(wanted)] = value
+        return name
+
+    def check_inputs(self, used: set[Buffer]) -> None:
+        for proxy, buffer in self.plan.inputs.items():
+            name = self.tensors[buffer] = self.parameters[proxy]
+            if buffer not in used or all(size == 1 for size in buffer.meta.shape):
+                continue
+            strides = _tuple(buffer.meta.strides)
+            if buffer in self.plan.written:
+                self.tensors[buffer] = self.namer.like(f"{name}_strided")
+                self.lines.append(f"{self.tensors[buffer]} = {name}")
+            self.lines.append(f"if {name}.stride() != {strides}:")
+            self.lines.append(f"    {self.tensors[buffer]} = restride({name}, {strides})")
+
+    def allocate(self, buffer: Buffer) -> None:
+        if buffer not in self.tensors:
+            meta, name = buffer.meta, self.namer.like(buffer.name)
+            self.tensors[buffer] = name
+            if meta.device not in self.devices:
+                self.devices[meta.device] = self.bind("device", meta.device)
+            self.lines.append(
+                f"{name} = empty_strided({_tuple(meta.shape)}, {_tuple(meta.strides)}, "
+                f"dtype={meta.dtype}, device={self.devices[meta.device]})"
+            )
+
+    def address(self, buffer: Buffer) -> str:
+        if buffer not in self.addresses:
+            self.addresses[buffer] = self.namer.like(f"{self.tensors[buffer]}_ptr")
+            self.lines.append(f"{self.addresses[buffer]} = {self.tensors[buffer]}.data_ptr()")
+        return self.addresses[buffer]
+
+    def launch(self, printed: PrintedKernel, kernel: Kernel) -> None:
+        for buffer in printed.buffers:
+            self.allocate(buffer)
+        name, blocks = self.bind(kernel.name, kernel), sizes.to_python(printed.blocks)
+        if is_interpreted():
+            callee, args = f"{name}.interpret", [self.tensors[b] for b in printed.buffers]
+        else:
+            callee, args = f"{name}.launch", [self.address(b) for b in printed.buffers]
+            # What PyTorch has just allocated is aligned.
+            inputs = set(self.plan.inputs.values())
+            if given := [self.address(b) for b in printed.buffers if b in inputs]:
+                callee = f"({name}.launch_unaligned if ({' | '.join(given)}) & 15 else {callee})"
+        args += [self.parameters.get(n) or sizes.to_python(n) for n in printed.numbers]
+        call = f"{callee}({', '.join([blocks, *args])})"
+        self.lines += [call] if type(printed.blocks) is int else [f"if {blocks}:", f"    {call}"]
+
+
+def build_launcher(
+    region: Trace, plan: Plan, printed: Sequence[PrintedKernel], kernels: Sequence[Kernel]
+) -> Callable[..., Any]:
+    writer = _Writer(region, plan)
+    last_use = {buffer: p for p in printed for buffer in p.buffers}
+    lasting = {*plan.inputs.values(), *plan.outputs}
+    writer.check_inputs(set(last_use))
+    for p, kernel in zip(printed, kernels):
+        writer.launch(p, kernel)
+        if done := [writer.tensors[b] for b in p.buffers if b not in lasting and last_use[b] is p]:
+            writer.lines.append(f"del {', '.join(done)}")
+    for proxy, buffer in plan.inputs.items():
+        if buffer in plan.written:
+            writer.lines.append(f"write_back({writer.parameters[proxy]}, {writer.tensors[buffer]})")
+    for buffer in plan.outputs:
+        writer.allocate(buffer)
+    writer.lines.append(f"return ({''.join(f'{writer.tensors[b]}, ' for b in plan.outputs)})")
+    text = f"def launch({', '.join(writer.parameters.values())}):\n"
+    text += "".join(f"    {line}\n" for line in writer.lines)
+    filename = f"<thunderlite launcher {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
+    exec(compile(text, filename, "exec"), writer.namespace)
+    return writer.namespace["launch"]

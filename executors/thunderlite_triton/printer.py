@@ -1,0 +1,336 @@
+"""Prints a loop nest as a Triton kernel."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from thunderlite.fusion import loops, ranges
+from thunderlite.fusion.index import Atom, Index, Indirect, Var
+from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store
+from thunderlite.ir import Size, sizes
+from thunderlite.ops import prims
+from thunderlite_triton import expressions
+from thunderlite_triton.compiler import Source
+from thunderlite_triton.tiling import Tiling, choose_tiling
+
+_MAX_NAME_PARTS = 5
+_DULL_NAMES = ("to_copy", "clone", "copy")
+
+
+class PrintedKernel(NamedTuple):
+    source: Source
+    # Its arguments: buffers, and then run-time numbers and sizes.
+    buffers: tuple[Buffer, ...]
+    numbers: tuple[Any, ...]
+    blocks: Size
+
+
+def _name(origins: Iterable[str]) -> str:
+    parts = list(dict.fromkeys(name.strip("_").removeprefix("native_") for name in origins))
+    telling = [part for part in parts if part not in _DULL_NAMES] or parts or ["copy"]
+    return "_".join(["triton", *telling[:_MAX_NAME_PARTS]])
+
+
+def _ceil_div(size: Size, block: int) -> Size:
+    return -(-size // block) if type(size) is int else sizes.FloorDiv(size + block - 1, block)
+
+
+class _Printer:
+    """The outer axis of a block is `x`. The inner one is `r`, or `y` in a transposed kernel."""
+
+    def __init__(self, nest: LoopNest, tiling: Tiling) -> None:
+        self.tiling = tiling
+        self.x, self.inner, self.stores = nest.x, nest.r, nest.stores
+        self.reduces = nest.r is not None
+        if tiling.width is not None:
+            self.x, self.inner = Var("x", nest.x.size // tiling.width), Var("y", tiling.width)
+            rows = {nest.x: Index.of(self.x) * tiling.width + Index.of(self.inner)}
+            self.stores = tuple(
+                Store(s.buffer, s.index.substitute(rows, {}), loops.rewrite(s.value, rows))
+                for s in nest.stores
+            )
+        tiled = LoopNest(self.x, self.inner, self.stores, ())
+        self.nodes = tiled.nodes
+        self.blocks = {self.x: tiling.x} | ({self.inner: tiling.inner} if self.inner else {})
+        self.index_type = ranges.index_dtype(tiled, padding=max(self.blocks.values()))
+        loaded = {n.data for n in self.nodes if n.op == "load"}
+        stored = {store.buffer for store in self.stores}
+        self.in_place = bool(loaded & stored)
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.pointers = {
+            buffer: self.fresh("in" * (buffer in loaded) + "out" * (buffer in stored))
+            for buffer in tiled.buffers
+        }
+        self.numbers: dict[Any, tuple[str, torch.dtype]] = {}
+        self.names: dict[Any, str] = {}
+        self.lines: list[str] = []
+        self.indent = "    "
+        # The axes along which each node's Triton value is a block.
+        self.axes: dict[Node, frozenset[Var]] = {}
+        for n in self.nodes:
+            spans = (n.index.vars if n.index else frozenset()).union(
+                *map(self.axes.__getitem__, n.operands)
+            )
+            self.axes[n] = frozenset({self.x}) if n.op == "reduce" else spans
+            if n.op == "after":
+                self.axes[n] = self.axes[n.args[0]]
+
+    def fresh(self, prefix: str) -> str:
+        self.counts[prefix] += 1
+        return f"{prefix}{self.counts[prefix] - 1}"
+
+    def line(self, text: str) -> None:
+        self.lines.append(self.indent + text)
+
+    def assign(self, prefix: str, text: str) -> str:
+        self.line(f"{(name := self.fresh(prefix))} = {text}")
+        return name
+
+    # Sizes, indices and masks
+
+    def number(self, value: Any, dtype: torch.dtype = torch.int64) -> str:
+        if type(value) is int:
+            return str(value)
+        if value not in self.numbers:
+            self.numbers[value] = self.fresh("n"), dtype
+        return self.numbers[value][0]
+
+    def divisor(self, size: Size) -> str:
+        # Where it is 0 the result is unused, but the compiler may assume that it never is.
+        return self.number(size if type(size) is int else sympy.Max(size, 1))
+
+    def atom(self, atom: Atom) -> str:
+        if isinstance(atom, Var):
+            return atom.name
+        if isinstance(atom, Indirect):
+            return self.names[atom.node]
+        if atom not in self.names:
+            text = self.index(atom.base)
+            text = text if text.isidentifier() else f"({text})"
+            for operator, size in (("//", atom.divisor), ("%", atom.modulus)):
+                if size is None or size == 1:
+                    continue
+                if atom.base.is_nonnegative():
+                    text = f"{text} {operator} {self.divisor(size)}"
+                else:  # Triton's operators round towards zero.
+                    helper = "floor_div" if operator == "//" else "floor_mod"
+                    text = f"{helper}({text}, {self.divisor(size)})"
+            self.names[atom] = self.assign("i", text)
+        return self.names[atom]
+
+    def index(self, index: Index) -> str:
+        parts = [
+            self.atom(atom) if c == 1 else f"{self.number(c)} * {self.atom(atom)}"
+            for atom, c in index.terms.items()
+        ]
+        if index.constant != 0 or not parts:
+            parts.append(self.number(index.constant))
+        return " + ".join(parts).replace("+ -", "- ")
+
+    def shape(self, axes: Iterable[Var]) -> str:
+        blocks = (f"{var.name.upper()}BLOCK" if var in axes else "1" for var in self.blocks)
+        return f"[{', '.join(blocks)}]"
+
+    def is_ragged(self, var: Var) -> bool:
+        return type(var.size) is not int or var.size % self.blocks[var] != 0
+
+    def mask(self, axes: Iterable[Var], guards: Sequence[Node] = ()) -> str:
+        edges = [f"{var.name}mask" for var in self.blocks if var in axes and self.is_ragged(var)]
+        return " & ".join(edges + [self.value(guard) for guard in guards])
+
+    def index_axes(self, index: Index) -> frozenset[Var]:
+        return index.vars.union(*(self.axes[n] for n in index.nodes))
+
+    def address(self, buffer: Buffer, index: Index, axes: frozenset[Var]) -> str:
+        text, offset = self.pointers[buffer], self.index(index)
+        if offset != "0":
+            text += f" + {offset}" if " " not in offset else f" + ({offset})"
+        if not axes <= self.index_axes(index):
+            text += f" + tl.full({self.shape(axes)}, 0, tl.int32)"
+        return text
+
+    # Values
+
+    def value(self, n: Node) -> str:
+        if n.op == "constant" and n not in self.names:
+            self.names[n] = self.assign("c", expressions.constant(n.data, n.dtype))
+        return self.names[n]
+
+    def expression(self, n: Node) -> str:
+        if n.index is not None:
+            if n.op == "load":
+                mask = self.mask(self.axes[n], n.args)
+                address = self.address(n.data, n.index, self.axes[n])
+                return f"tl.load({address}{', ' * bool(mask)}{mask})"
+            if n.op == "position":
+                return f"({self.index(n.index)}).to(tl.int64)"
+            return f"{self.index(Index(n.index.terms))} < {self.number(-n.index.constant)}"
+        if n.op == "convert":
+            return expressions.convert(self.value(n.args[0]), n.args[0].dtype, n.dtype)
+        if n.op == "check":
+            return self.checked(n)
+        if n.op == "reduce":
+            return expressions.reduce(n.data, self.contribution(n))
+        if n.op == "bitwise_not" and n.args[0].op == "negative" and n.args[0].index:
+            # In this form Triton sees which runs of elements have the same answer.
+            index = n.args[0].index
+            return f"{self.index(Index(index.terms))} >= {self.number(-index.constant)}"
+        bare = n.op in expressions.INFIX and any(x.op != "constant" for x in n.args)
+        args = [
+            repr(x.data)
+            if bare and x.op == "constant" and expressions.is_plain_literal(x.data, x.dtype)
+            else self.value(x)
+            for x in n.args
+        ]
+        return expressions.elementwise(n.op, n.dtype, args)
+
+    def checked(self, n: Node) -> str:
+        position = self.value(n.args[0])
+        valid = self.assign("t", f"({position} >= 0) & ({position} < {self.number(n.data)})")
+        mask = self.mask(self.axes[n], n.args[1:])
+        self.line(f'tl.device_assert({valid}{f" | ~({mask})" * bool(mask)}, "index out of range")')
+        text = f"tl.where({valid}, {position}, 0).to({expressions.type_name(self.index_type)})"
+        if self.axes[n] != self.axes[n.args[0]]:
+            text = f"tl.broadcast_to({text}, {self.shape(self.axes[n])})"
+        return text
+
+    def contribution(self, n: Node) -> str:
+        """What a step of a reduction takes in: a whole block, neutral past the end of the row."""
+        assert self.inner is not None
+        text = self.value(n.args[0])
+        if len(self.axes[n.args[0]]) < 2:
+            text = f"tl.broadcast_to({text}, {self.shape(self.blocks)})"
+        if self.is_ragged(self.inner):
+            neutral = loops.constant(prims.identity(n.data, n.dtype), n.dtype)
+            text = f"tl.where(rmask, {text}, {self.value(neutral)})"
+        return text
+
+    def compute(self, roots: Iterable[Node]) -> None:
+        for n in loops.walk(roots, self.names.__contains__):
+            if n.op == "number":
+                self.names[n] = self.number(n.data, n.dtype)
+            elif n.op == "after":
+                self.names[n] = self.value(n.args[0])
+            elif n.op != "constant":
+                self.names[n] = self.assign("t", self.expression(n))
+
+    def store(self, stores: Sequence[Store]) -> None:
+        self.compute(store.value for store in stores)
+        if self.in_place and stores:
+            # Several threads may load an element that one of them overwrites.
+            self.line("tl.debug_barrier()")
+        for store in stores:
+            axes = store.index.vars | {self.x} | self.axes[store.value]
+            address, mask = self.address(store.buffer, store.index, axes), self.mask(axes)
+            self.line(f"tl.store({address}, {self.value(store.value)}{', ' * bool(mask)}{mask})")
+
+    # Loops
+
+    def open_axis(self, var: Var, start: str | None) -> None:
+        block = f"{var.name.upper()}BLOCK"
+        text = f"tl.arange(0, {block})"
+        if self.index_type == torch.int64:
+            text += ".to(tl.int64)"
+        if self.inner is not None:
+            text += "[:, None]" if var == self.x else "[None, :]"
+        self.line(f"{var.name} = {f'{start} + ' if start else ''}{text}")
+        if self.is_ragged(var):
+            self.line(f"{var.name}mask = {var.name} < {self.number(var.size)}")
+
+    def loop(self, reductions: Sequence[Node], stores: Sequence[Store]) -> None:
+        """One pass over `r`. What does not depend on `r` is computed before it."""
+        assert self.inner is not None
+        roots = [*(n.args[0] for n in reductions), *(store.value for store in stores)]
+        needed = loops.walk(roots, self.names.__contains__)
+        self.compute(n for n in needed if self.inner not in n.vars)
+        totals = {}
+        for n in reductions:
+            neutral = prims.identity(n.data, n.dtype)
+            totals[n] = self.assign(
+                "acc", expressions.constant(neutral, n.dtype, self.shape(self.blocks))
+            )
+        outside = dict(self.names)
+        self.line(f"for start in range(0, {self.number(self.inner.size)}, RBLOCK):")
+        self.indent += "    "
+        self.open_axis(self.inner, "start")
+        self.compute(roots)
+        for n, total in totals.items():
+            self.line(
+                f"{total} = {expressions.combine(n.data, n.dtype, total, self.contribution(n))}"
+            )
+        self.store(stores)
+        self.indent, self.names = self.indent[:-4], outside
+        for n, total in totals.items():
+            self.names[n] = self.assign("t", expressions.reduce(n.data, total))
+
+    def passes(self) -> None:
+        """A reduction runs in the pass after those that it needs. Stores wait for the last one."""
+        depth: dict[Node, int] = {}
+        for n in self.nodes:
+            depth[n] = max((depth[x] for x in n.operands), default=0) + (n.op == "reduce")
+        full = [store for store in self.stores if self.inner in store.index.vars]
+        last = max([*depth.values(), *(depth[store.value] + 1 for store in full)])
+        for step in range(1, last + 1):
+            reductions = [n for n in self.nodes if n.op == "reduce" and depth[n] == step]
+            self.loop(reductions, full if step == last else ())
+        self.store([store for store in self.stores if store not in full])
+
+    def body(self) -> Size:
+        """Print the statements, and return the number of blocks to launch."""
+        for var, block in self.blocks.items():
+            self.line(f"{var.name.upper()}BLOCK: tl.constexpr = {block}")
+        program = "tl.program_id(0)" + ".to(tl.int64)" * (self.index_type == torch.int64)
+        count = _ceil_div(self.x.size, self.tiling.x)
+        if self.inner is not None and not self.reduces:
+            # Only the first dimension of a grid may be large.
+            across = _ceil_div(self.inner.size, self.tiling.inner)
+            self.open_axis(self.x, f"{program} // {across} * XBLOCK")
+            self.open_axis(self.inner, f"{program} % {across} * YBLOCK")
+            count *= across
+        else:
+            self.open_axis(self.x, f"{program} * XBLOCK")
+        if self.tiling.looped:
+            self.passes()
+            return count
+        if self.inner is not None and self.reduces:
+            self.open_axis(self.inner, None)
+        # Loads that need no reduction go first, so that their latencies overlap.
+        self.compute(
+            n for n in self.nodes if n.op == "load" and len(n.vars) == 2 and not n.operands
+        )
+        self.store(self.stores)
+        return count
+
+
+def print_kernel(nest: LoopNest) -> PrintedKernel:
+    tiling = choose_tiling(nest)
+    printer = _Printer(nest, tiling)
+    blocks = printer.body()
+    name, body = _name(nest.origins), "\n".join(printer.lines)
+    numbers = printer.numbers.values()
+    parameters = [
+        *printer.pointers.values(),
+        *(f"{n}: {expressions.type_name(dtype)}" for n, dtype in numbers),
+    ]
+    imports = "import triton\nimport triton.language as tl"
+    if "libdevice." in body:
+        imports += "\nfrom triton.language.extra import libdevice"
+    helpers = [
+        f"@triton.jit\ndef {helper}(a, b):\n    {text}"
+        for helper, text in expressions.HELPERS.items()
+        if re.search(rf"(?<![.\w]){helper}\b", body)
+    ]
+    kernel = f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}\n"
+    signature = (
+        *((p, "*" + expressions.signature_type(b.meta.dtype)) for b, p in printer.pointers.items()),
+        *((n, expressions.signature_type(dtype)) for n, dtype in numbers),
+    )
+    text = "\n\n\n".join([imports, *helpers, kernel])
+    source = Source(name, text, signature, tiling.num_warps, "tl.device_assert" in body)
+    return PrintedKernel(source, tuple(printer.pointers), tuple(printer.numbers), blocks)

@@ -1,0 +1,1 @@
+"""Regions, the loop IR and its scheduler. Provisional: see docs/kernels.md."""

@@ -1,0 +1,236 @@
+"""The loop IR: kernels that store values, which are graphs of nodes over loop variables.
+
+Besides the elementwise prims, by name, `Node.op` is one of:
+
+    constant   `data`, a Python number that the dtype holds exactly
+    number     `data`, a run-time number, as int64 or float64
+    position   `index` as an int64 value
+    negative   whether `index < 0`
+    convert    `args[0]` in this node's dtype
+    load       element `index` of the buffer `data`; any value where the optional `args[0]` is false
+    check      `args[0]`, which must be from 0 to `data - 1` where the optional `args[1]` is true;
+               0 where it is not in that range
+    after      `args[0]`, once the checks in `args[1:]` are made
+    reduce     the reduction named `data` of `args[0]` over the kernel's reduced variable
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from thunderlite.fusion.index import Index, Var
+from thunderlite.ir import Proxy, Size, TensorMeta
+
+# Rough instruction counts. Prims that are not listed are library functions.
+_COSTS = {
+    **dict.fromkeys(("constant", "number", "convert", "after"), 0),
+    **dict.fromkeys(("load", "position", "negative", "check", "reduce", "where"), 1),
+    **dict.fromkeys(("abs", "neg", "add", "sub", "mul", "maximum", "minimum", "copysign"), 1),
+    **dict.fromkeys(("eq", "ne", "lt", "le", "ceil", "floor", "round", "trunc"), 1),
+    **{f"bitwise_{name}": 1 for name in ("not", "and", "or", "xor", "left_shift", "right_shift")},
+    **{"rsqrt": 3, "div": 8, "sqrt": 8},
+}
+LIBRARY_COST = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An input or output of a region, or scratch memory. Indices count from its first element."""
+
+    name: str
+    meta: TensorMeta
+
+
+class Node:
+    """Immutable. Make nodes with `node`, so that equal ones are one object."""
+
+    __slots__ = ("__weakref__", "args", "cost", "data", "dtype", "index", "op", "size", "vars")
+
+    def __init__(
+        self, op: str, dtype: torch.dtype, args: tuple[Node, ...], index: Index | None, data: Any
+    ) -> None:
+        self.op, self.dtype, self.args, self.index, self.data = op, dtype, args, index, data
+        own = frozenset() if index is None else index.vars
+        self.vars: frozenset[Var] = own.union(*(arg.vars for arg in args))
+        if op == "reduce":
+            self.vars = frozenset(var for var in self.vars if var.name != "r")
+        # These count a shared operand once for each use, so they also bound what inlining makes.
+        self.size: int = min(1 + sum(x.size for x in self.operands), 1 << 30)
+        own_cost = _COSTS.get(op, LIBRARY_COST) if self.vars else 0
+        self.cost: int = min(own_cost + sum(x.cost for x in self.operands), 1 << 30)
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.args if self.index is None else self.args + self.index.nodes
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}>"
+
+
+_nodes: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+
+
+def _folded(op: str, dtype: torch.dtype, args: tuple[Node, ...], index: Any) -> Node | None:
+    first = args[0].data if args and args[0].op == "constant" else None
+    if op == "where" and first is not None:
+        return args[1] if first else args[2]
+    if op == "load" and first is False:
+        return constant(0, dtype)
+    if op == "convert" and first is not None and (dtype.is_floating_point or type(first) is int):
+        return constant(first, dtype)
+    if op == "negative" and (index.is_nonnegative() or index.is_below(0)):
+        return constant(not index.is_nonnegative(), dtype)
+    if op == "position" and not index.terms and type(index.constant) is int:
+        return constant(index.constant, dtype)
+    if op == "bitwise_not" and type(first) is bool:
+        return constant(not first, dtype)
+    if op == "bitwise_and" and dtype == torch.bool:
+        for known, other in (args, args[::-1]):
+            if known.op == "constant":
+                return other if known.data else known
+    return None
+
+
+def node(
+    op: str, dtype: torch.dtype, *args: Node, index: Index | None = None, data: Any = None
+) -> Node:
+    if op == "load" and args and args[0].op == "constant" and args[0].data:
+        args = ()
+    if folded := _folded(op, dtype, args, index):
+        return folded
+    # By its text, -0.0 differs from 0.0 and NaN equals NaN.
+    key = op, dtype, args, index, repr(data) if op == "constant" else data
+    return _nodes.get(key) or _nodes.setdefault(key, Node(op, dtype, args, index, data))
+
+
+@functools.lru_cache(1024)
+def _rounded_to_16_bits(text: str, dtype: torch.dtype) -> float:
+    return torch.tensor(float(text), dtype=torch.float32, device="cpu").to(dtype).item()
+
+
+def constant(value: Any, dtype: torch.dtype) -> Node:
+    if dtype == torch.bool:
+        value = bool(value)
+    elif not dtype.is_floating_point:
+        low = torch.iinfo(dtype).min
+        value = (int(value) - low) % (1 << 8 * dtype.itemsize) + low
+    elif dtype.itemsize == 2:
+        value = _rounded_to_16_bits(repr(ctypes.c_float(value).value), dtype)
+    else:
+        value = float(value) if dtype == torch.float64 else ctypes.c_float(value).value
+    return node("constant", dtype, data=value)
+
+
+def load(buffer: Buffer, index: Index) -> Node:
+    return node("load", buffer.meta.dtype, index=index, data=buffer)
+
+
+def below(index: Index, limit: Size) -> Node:
+    return node("negative", torch.bool, index=index + -limit)
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """The nodes under `roots`, operands first, without those for which `stop` is true."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        current, finished = stack.pop()
+        if finished:
+            order.append(current)
+        elif current not in seen and not stop(current):
+            seen.add(current)
+            stack.append((current, True))
+            stack.extend((x, False) for x in reversed(current.operands))
+    return order
+
+
+def loads_in(roots: Iterable[Node]) -> list[Node]:
+    return [n for n in walk(roots) if n.op == "load"]
+
+
+def rewrite(
+    root: Node,
+    variables: Mapping[Var, Index],
+    rule: Callable[[Node], Node] | None = None,
+    done: dict[Node, Node] | None = None,
+) -> Node:
+    """Substitute `variables`, and apply `rule` to each node. `done` shares work between calls."""
+    new = {} if done is None else done
+    for old in walk([root], lambda n: n in new or (not rule and n.vars.isdisjoint(variables))):
+        index = old.index
+        if index is not None and (index.nodes or not index.vars.isdisjoint(variables)):
+            index = index.substitute(variables, new)
+        made = node(
+            old.op, old.dtype, *(new.get(x, x) for x in old.args), index=index, data=old.data
+        )
+        new[old] = rule(made) if rule else made
+    return new.get(root, root)
+
+
+def guarded(root: Node, condition: Node, along: Var | None = None) -> Node:
+    """`root`, loading and checking nothing where `condition` is false.
+
+    With `along`, only what depends on that variable can be out of range, so the rest stays.
+    """
+
+    def guard(n: Node) -> Node:
+        if n.op not in ("load", "check") or (along is not None and along not in n.vars):
+            return n
+        fixed, masks = (n.args[:1], n.args[1:]) if n.op == "check" else ((), n.args)
+        mask = node("bitwise_and", torch.bool, condition, masks[0]) if masks else condition
+        return node(n.op, n.dtype, *fixed, mask, index=n.index, data=n.data)
+
+    return rewrite(root, {}, guard)
+
+
+class Store(NamedTuple):
+    buffer: Buffer
+    index: Index
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class LoopNest:
+    """What one kernel does: its stores, for every `x` in any order and every `r` within an `x`.
+
+    A store whose index has no `r` happens once for each `x`. Every load sees memory as it was
+    before the kernel. A buffer that is both loaded and stored is so at one index.
+    """
+
+    x: Var
+    r: Var | None
+    stores: tuple[Store, ...]
+    # The names of the operators that it computes.
+    origins: tuple[str, ...]
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return walk(store.value for store in self.stores)
+
+    @functools.cached_property
+    def accesses(self) -> list[tuple[Buffer, Index]]:
+        loads = [(n.data, n.index) for n in self.nodes if n.op == "load" and n.index is not None]
+        return loads + [(store.buffer, store.index) for store in self.stores]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for buffer, _ in self.accesses))
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The kernels of a region, in order. Buffers that are not inputs or outputs are scratch."""
+
+    inputs: Mapping[Proxy, Buffer]
+    outputs: tuple[Buffer, ...]
+    # The inputs that the region writes to, also where there are no elements to write.
+    written: tuple[Buffer, ...]
+    kernels: tuple[LoopNest, ...]

@@ -1,0 +1,218 @@
+"""Joins the stages of a region into kernels.
+
+Stages are taken in order, and each joins the kernels that it shares memory traffic with. Two may
+join when their loops can be lined up so that whatever one stores, the other loads at the same
+index, and when no third kernel has to run between them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from thunderlite.fusion import alignment, loops
+from thunderlite.fusion.index import Index, Var
+from thunderlite.fusion.loops import Buffer, LoopNest, Node, Plan, Store
+from thunderlite.fusion.stages import Stages
+from thunderlite.ir import TensorProxy, Trace
+
+# Compile time and register pressure grow with the size of a kernel.
+_MAX_NODES = 512
+_MAX_BUFFERS = 64
+# How many earlier readers of a buffer a stage tries to join.
+_MAX_SIBLINGS = 8
+
+Accesses = dict[Any, dict[tuple[Buffer, Index], None]]
+
+
+class _Group:
+    """Stages that will be one kernel, under their positions in the region."""
+
+    def __init__(
+        self, x: Var, r: Var | None, stores: dict[int, Store], storages: Mapping[Buffer, Any]
+    ) -> None:
+        self.x, self.r, self.stores, self.storages = x, r, stores, storages
+        self.nodes = set(nodes := loops.walk(store.value for store in stores.values()))
+        self.reads = self._by_storage((n.data, n.index) for n in nodes if n.op == "load")
+        self.writes = self._by_storage((s.buffer, s.index) for s in stores.values())
+        # The positions of the stages that must run before it.
+        self.needs: set[int] = set()
+
+    def _by_storage(self, accesses: Iterable[tuple[Buffer, Any]]) -> Accesses:
+        found: Accesses = {}
+        for access in accesses:
+            found.setdefault(self.storages.get(access[0], access[0]), {})[access] = None
+        return found
+
+    def accesses(self, storage: Any) -> dict[tuple[Buffer, Index], None]:
+        return {**self.writes.get(storage, {}), **self.reads.get(storage, {})}
+
+    def shared_with(self, other: _Group) -> list[Any]:
+        return [s for s in {**self.writes, **self.reads} if s in other.writes or s in other.reads]
+
+    def placed(self, host: _Group, position: Index) -> _Group:
+        """The same stages in the loops of `host`, where its `x` is `position`."""
+        if position == Index.of(self.x):
+            return self
+        variables, done = {self.x: position}, dict[Node, Node]()
+        stores = {
+            i: Store(
+                s.buffer,
+                s.index.substitute(variables, {}),
+                loops.rewrite(s.value, variables, done=done),
+            )
+            for i, s in self.stores.items()
+        }
+        return _Group(host.x, host.r, stores, self.storages)
+
+    def absorb(self, other: _Group) -> None:
+        self.stores.update(other.stores)
+        self.nodes |= other.nodes
+        for mine, theirs in ((self.reads, other.reads), (self.writes, other.writes)):
+            for storage, accesses in theirs.items():
+                mine.setdefault(storage, {}).update(accesses)
+
+
+def _placements(guest: _Group, host: _Group) -> Iterator[_Group]:
+    if guest.r is not None:
+        if (guest.x, guest.r) == (host.x, host.r):
+            yield guest
+        return
+    pairs = (
+        (own, other)
+        for storage in guest.shared_with(host)
+        for (_, own), (_, other) in itertools.product(
+            guest.accesses(storage), host.accesses(storage)
+        )
+    )
+    tried = set()
+    for position in alignment.placements(guest.x, host.x, host.r, itertools.islice(pairs, 16)):
+        if position not in tried:
+            tried.add(position)
+            yield guest.placed(host, position)
+
+
+def _can_share_loops(guest: _Group, host: _Group) -> bool:
+    """Whether one kernel for both is right, and saves a load."""
+    saves = False
+    for storage in guest.shared_with(host):
+        mine, theirs = guest.accesses(storage), host.accesses(storage)
+        if storage in guest.writes or storage in host.writes:
+            if len({**mine, **theirs}) > 1:
+                return False
+            saves = True
+        else:
+            common = [index for buffer, index in mine if (buffer, index) in theirs]
+            saves = saves or any(index.vars or host.x.size == 1 for index in common)
+    return saves
+
+
+class _Scheduler:
+    def __init__(self, storages: Mapping[Buffer, Any]) -> None:
+        self.storages = storages
+        self.group_of: list[_Group] = []
+        self._writer: dict[Any, int] = {}
+        self._readers: dict[Any, list[int]] = {}
+
+    def add(self, stage: LoopNest) -> None:
+        position = len(self.group_of)
+        group = _Group(stage.x, stage.r, {position: stage.stores[0]}, self.storages)
+        self.group_of.append(group)
+        group.needs.update(self._writer[s] for s in group.reads if s in self._writer)
+        siblings = {i for s in group.reads for i in self._readers.get(s, [])[-_MAX_SIBLINGS:]}
+        for storage in group.writes:
+            group.needs.update(self._readers.get(storage, ()))
+            self._writer[storage] = position
+        for storage in group.reads:
+            self._readers.setdefault(storage, []).append(position)
+        tried = set()
+        for other in [*sorted(group.needs, reverse=True), *sorted(siblings, reverse=True)]:
+            pair = self.group_of[position], self.group_of[other]
+            if pair[0] is not pair[1] and pair not in tried:
+                tried.add(pair)
+                self._try_to_join(*pair)
+
+    def before(self, group: _Group) -> list[_Group]:
+        found = dict.fromkeys(self.group_of[i] for i in sorted(group.needs))
+        return [other for other in found if other is not group]
+
+    def _is_between(self, first: _Group, last: _Group) -> bool:
+        """Whether some other group needs `first` and is needed by `last`."""
+        stack = [group for group in self.before(last) if group is not first]
+        seen = set(stack)
+        while stack:
+            for group in self.before(stack.pop()):
+                if group is first:
+                    return True
+                if group not in seen:
+                    seen.add(group)
+                    stack.append(group)
+        return False
+
+    def _try_to_join(self, new: _Group, old: _Group) -> None:
+        host, guest = (new, old) if new.r is not None and old.r is None else (old, new)
+        if len(host.nodes) + len(guest.nodes - host.nodes) > _MAX_NODES:
+            return
+        if len({*host.reads, *host.writes, *guest.reads, *guest.writes}) > _MAX_BUFFERS:
+            return
+        placed = next((g for g in _placements(guest, host) if _can_share_loops(g, host)), None)
+        if placed is None or self._is_between(old, new) or self._is_between(new, old):
+            return
+        host.absorb(placed)
+        host.needs |= guest.needs
+        for position in guest.stores:
+            self.group_of[position] = host
+
+    def in_order(self) -> list[_Group]:
+        order: dict[_Group, None] = {}
+        stack = list(dict.fromkeys(self.group_of))[::-1]
+        while stack:
+            if waiting := [group for group in self.before(stack[-1]) if group not in order]:
+                stack.extend(reversed(waiting))
+            else:
+                order[stack.pop()] = None
+        return list(order)
+
+
+def _live(stages: list[LoopNest], needed: set[Buffer]) -> list[LoopNest]:
+    kept = []
+    for stage in reversed(stages):
+        if stage.stores[0].buffer in needed:
+            needed.update(stage.buffers)
+            kept.append(stage)
+    return kept[::-1]
+
+
+def _kernel(group: _Group, stages: list[LoopNest], needed: set[Buffer]) -> LoopNest:
+    """Values pass from stage to stage in registers, and only what is `needed` is stored."""
+    values: dict[Buffer, Node] = {}
+    done: dict[Node, Node] = {}
+    stores = []
+    for _, store in sorted(group.stores.items()):
+        value = loops.rewrite(
+            store.value, {}, lambda n: values.get(n.data, n) if n.op == "load" else n, done
+        )
+        if store.buffer not in group.storages:
+            values[store.buffer] = value
+        if store.buffer in needed:
+            stores.append(store._replace(value=value))
+    origins = dict.fromkeys(name for i in sorted(group.stores) for name in stages[i].origins)
+    return LoopNest(group.x, group.r, tuple(stores), tuple(origins))
+
+
+def schedule(region: Trace) -> Plan:
+    """The kernels for a region whose operators all have lowerings."""
+    built = Stages(region)
+    needed = {*built.outputs.values(), *built.written}
+    stages = _live(built.nests, set(needed))
+    scheduler = _Scheduler(built.storages)
+    for stage in stages:
+        scheduler.add(stage)
+    kernels = []
+    for group in reversed(scheduler.in_order()):
+        if (kernel := _kernel(group, stages, needed)).stores:
+            kernels.append(kernel)
+            needed.update(kernel.buffers)
+    outputs = tuple(built.outputs[t] for t in region.outputs if isinstance(t, TensorProxy))
+    return Plan(built.inputs, outputs, tuple(built.written), tuple(reversed(kernels)))

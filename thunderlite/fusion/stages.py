@@ -1,0 +1,271 @@
+"""Turns the prims of a region into stages: loop nests that each store one tensor.
+
+A tensor is a node over one variable for each of its dimensions, so pointwise work is inlined into
+its consumers and a view is a substitution. A tensor gets a stage when it is an output or a
+reduction, or is too costly to inline. The scheduler later joins stages, and drops the buffers that
+then stay inside one kernel.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from thunderlite import ops
+from thunderlite.fusion import layout, loops, views
+from thunderlite.fusion.index import Index, Indirect, Var, flatten, unflatten, weighted_sum
+from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store, node
+from thunderlite.fusion.proofs import floor_quotient, normal
+from thunderlite.fusion.views import axes, element
+from thunderlite.ir import (
+    Aliases,
+    BoundSymbol,
+    Level,
+    NumberProxy,
+    Proxy,
+    Size,
+    Tag,
+    TensorMeta,
+    TensorProxy,
+    Trace,
+    sizes,
+)
+
+# A value is stored once it has this many nodes, or this many nodes or this cost and several users.
+_MAX_SIZE = 128
+_MAX_SHARED_SIZE = 48
+_MAX_SHARED_COST = 24
+# Below this many elements, computing a value again is quicker than one more launch.
+_MIN_BROADCAST = 1 << 15
+
+
+class _Tensor(NamedTuple):
+    value: Node
+    origins: tuple[str, ...] = ()
+
+
+def _loops(variables: Sequence[Var], name: str) -> tuple[Var, dict[Var, Index]]:
+    """One loop that runs through `variables`, the last of them fastest."""
+    shape = [var.size for var in variables]
+    flat = Var(name, normal(sizes.numel(shape)))
+    return flat, dict(zip(variables, unflatten(Index.of(flat), shape)))
+
+
+def _address(meta: TensorMeta) -> Index:
+    return weighted_sum(zip(map(Index.of, axes(meta.shape)), meta.strides))
+
+
+def _number(number: Any, dtype: torch.dtype) -> Node:
+    if not isinstance(number, NumberProxy) and not sizes.is_symbolic(number):
+        return loops.constant(number, dtype)
+    wide = torch.float64 if getattr(number, "python_type", int) is float else torch.int64
+    value = node("number", wide, data=number)
+    return value if dtype == wide else node("convert", dtype, value)
+
+
+def _count_uses(operators: Sequence[BoundSymbol]) -> collections.Counter[Proxy]:
+    """A use of a view counts as a use of its base."""
+    uses: collections.Counter[Proxy] = collections.Counter()
+    for op in reversed(operators):
+        count = sum(uses[t] for t in op.outputs) if Tag.VIEW in op.sym.tags else 1
+        for proxy in op.inputs:
+            uses[proxy] += count
+    return uses
+
+
+class Stages:
+    """The stages of a region, in an order that is valid. Those that write to inputs come last."""
+
+    def __init__(self, region: Trace) -> None:
+        self.nests: list[LoopNest] = []
+        self.inputs: dict[Proxy, Buffer] = {
+            t: Buffer(t.name, t.meta) for t in region.inputs if isinstance(t, TensorProxy)
+        }
+        self.outputs = {
+            t: Buffer(t.name, t.meta) for t in region.outputs if isinstance(t, TensorProxy)
+        }
+        self.written: list[Buffer] = []
+        aliases = Aliases(region)
+        # Buffers with equal entries may overlap.
+        self.storages = {buffer: aliases.storage(t) for t, buffer in self.inputs.items()}
+        self._tensors = {t: _Tensor(self._read(buffer)) for t, buffer in self.inputs.items()}
+        self._bases = dict(self.inputs)
+        self._copies: list[tuple[TensorProxy, _Tensor]] = []
+        self._origin: tuple[str, ...] = ()
+        operators = list(region.operators())
+        uses = _count_uses(operators)
+        for op in operators:
+            self._add_operator(op, uses)
+        self._add_copies()
+
+    def _add_operator(self, op: BoundSymbol, uses: collections.Counter[Proxy]) -> None:
+        lowered = (op,) if op.sym.level is Level.PRIM else ops.lower(op)
+        if lowered is None:
+            raise ValueError(f"{op.sym.path or op.sym.name} has no lowering for these arguments.")
+        is_view = Tag.VIEW in op.sym.tags
+        self._origin = () if is_view else (op.sym.name,)
+        for prim in lowered:
+            self._add_prim(prim)
+        for t in op.outputs:
+            assert isinstance(t, TensorProxy)
+            value, shared = self._tensors[t].value, uses[t] > 1
+            if t in self.outputs:
+                self._store(self.outputs[t], self._tensors[t])
+                self._tensors[t] = _Tensor(self._read(self.outputs[t]))
+            elif not is_view and (
+                value.size > (_MAX_SHARED_SIZE if shared else _MAX_SIZE)
+                or (shared and value.cost > _MAX_SHARED_COST)
+            ):
+                self._keep(t)
+
+    def _add_prim(self, prim: BoundSymbol) -> None:
+        name, args, result = prim.sym.name, prim.args, prim.output
+        if name == "copy_":
+            self._copies.append((args[0], self._tensors[args[1]]))
+            if isinstance(result, TensorProxy) and result is not args[0]:
+                self._tensors[result] = self._tensors[args[1]]
+            return
+        if Tag.VIEW in prim.sym.tags and args[0] in self._bases:
+            self._bases[result] = self._bases[args[0]]
+        if name in ("expand", "unfold", "index", "gather"):
+            self._keep_if_repeated(args[0], result)
+        flat = (x for arg in args for x in (arg if type(arg) is list else (arg,)))
+        operands = [self._tensors[x] for x in flat if isinstance(x, TensorProxy)]
+        origins = tuple(dict.fromkeys((*(o for x in operands for o in x.origins), *self._origin)))
+        if 0 in result.shape:
+            self._tensors[result] = _Tensor(loops.constant(0, result.dtype))
+        elif name in ("sum", "prod", "amax", "amin"):
+            source = _Tensor(operands[0].value, origins)
+            self._tensors[result] = self._reduce(name, source, args[0].meta, args[1])
+        else:
+            value = self._value(prim, [x.value for x in operands])
+            self._tensors[result] = _Tensor(value, origins)
+
+    def _value(self, prim: BoundSymbol, operands: list[Node]) -> Node:
+        name, args, result = prim.sym.name, prim.args, prim.output
+        if name in views.RULES:
+            here = [Index.of(var) for var in axes(result.shape)]
+            there = views.RULES[name](here, result.shape, *args)
+            return element(operands[0], args[0].shape, there)
+        if name == "clone":
+            return operands[0]
+        if name == "full":
+            return _number(args[1], result.dtype)
+        if name == "iota":
+            return node("position", torch.int64, index=Index.of(axes(result.shape)[0]))
+        if name == "cat":
+            return views.cat(operands, [x.shape for x in args[0]], args[1], result.shape)
+        if name in ("index", "gather"):
+            shape, here = args[0].shape, [Index.of(var) for var in axes(result.shape)]
+            dims = [args[1]] if name == "gather" else range(len(args[1]))
+            checks = [node("check", x.dtype, x, data=shape[d]) for d, x in zip(dims, operands[1:])]
+            found = [Index.of(Indirect(check, check.data)) for check in checks]
+            if name == "gather":
+                there = [*here[: args[1]], *found, *here[args[1] + 1 :]]
+            else:
+                there = [*found, *here[args[1][0].ndim :]]
+            # The source may not depend on an index, which must be checked all the same.
+            return node("after", result.dtype, element(operands[0], shape, there), *checks)
+        return node(name, result.dtype, *operands)
+
+    # Making stages
+
+    def _read(self, buffer: Buffer) -> Node:
+        if 0 in buffer.meta.shape:
+            return loops.constant(0, buffer.meta.dtype)
+        return loops.load(buffer, _address(buffer.meta))
+
+    def _scratch(self, like: TensorMeta, shape: Sequence[Size], order: Sequence[Var]) -> Buffer:
+        steps = dict(zip(order, sizes.contiguous_strides([var.size for var in order])))
+        strides = tuple(steps.get(var, 1) for var in axes(shape))
+        meta = TensorMeta(tuple(shape), strides, like.dtype, like.device)
+        return Buffer(f"scratch{len(self.nests)}", meta)
+
+    def _add_nest(self, store: Store, order: Sequence[Var], origins: tuple[str, ...]) -> None:
+        x, variables = _loops(order, "x")
+        value = loops.rewrite(store.value, variables)
+        store = Store(store.buffer, store.index.substitute(variables, {}), value)
+        self.nests.append(LoopNest(x, None, (store,), origins))
+
+    def _store(self, buffer: Buffer, tensor: _Tensor) -> None:
+        if 0 not in buffer.meta.shape:
+            address = _address(buffer.meta)
+            order = layout.memory_order(axes(buffer.meta.shape), address)
+            self._add_nest(Store(buffer, address, tensor.value), order, tensor.origins)
+
+    def _stored(self, tensor: _Tensor, meta: TensorMeta, like: Index) -> _Tensor:
+        # Dimensions that the value is only broadcast along take no room.
+        shape = [var.size if var in tensor.value.vars else 1 for var in axes(meta.shape)]
+        buffer = self._scratch(meta, shape, layout.memory_order(axes(shape), like))
+        self._store(buffer, tensor)
+        return _Tensor(self._read(buffer))
+
+    def _keep(self, t: TensorProxy) -> None:
+        tensor = self._tensors[t]
+        self._tensors[t] = self._stored(tensor, t.meta, layout.main_index(tensor.value))
+
+    def _keep_if_repeated(self, source: TensorProxy, result: TensorProxy) -> None:
+        if self._tensors[source].value.cost >= loops.LIBRARY_COST:
+            before, after = sizes.hint(source.numel()), sizes.hint(result.numel())
+            if after >= max(2 * before, _MIN_BROADCAST):
+                self._keep(source)
+
+    def _reduce(
+        self, kind: str, tensor: _Tensor, meta: TensorMeta, dims: Sequence[int], split: bool = True
+    ) -> _Tensor:
+        every, value = axes(meta.shape), tensor.value
+        neutral = loops.constant(ops.prims.identity(kind, meta.dtype), meta.dtype)
+        if any(meta.shape[d] == 0 for d in dims):
+            return _Tensor(neutral, tensor.origins)
+        if all(meta.shape[d] == 1 for d in dims):
+            return tensor
+        main = layout.main_index(value)
+        order = [var for var in layout.memory_order(every, main) if var.size != 1]
+        reduced = [var for var in order if every.index(var) in dims]
+        kept = [var for var in order if var not in reduced]
+        shape = [1 if d in dims else size for d, size in enumerate(meta.shape)]
+        lengths = [var.size for var in reduced]
+        parts = layout.split_count(kept, reduced, main) if split else 1
+        r = Var("r", normal(sizes.numel(lengths)))
+        position, total = Index.of(r), r.size
+        if parts > 1:
+            # The parts are a new last dimension. Their length keeps each of them aligned.
+            r = Var("r", normal(floor_quotient(total + 16 * parts - 1, 16 * parts) * 16))
+            shape.append(parts)
+            part = axes(shape)[-1]
+            position = flatten([Index.of(part), Index.of(r)], [parts, r.size])
+            columns = kept and main.stride(kept[-1]) < main.stride(reduced[-1])
+            kept = [part, *kept] if columns else [*kept, part]
+        value = loops.rewrite(value, dict(zip(reduced, unflatten(position, lengths))))
+        if parts > 1:
+            inside = loops.below(position, total)
+            value = node("where", meta.dtype, inside, loops.guarded(value, inside, r), neutral)
+        buffer = self._scratch(meta, shape, kept)
+        x, variables = _loops(kept, "x")
+        value = node("reduce", meta.dtype, loops.rewrite(value, variables), data=kind)
+        self.nests.append(LoopNest(x, r, (Store(buffer, Index.of(x), value),), tensor.origins))
+        result = _Tensor(self._read(buffer))
+        if parts > 1:
+            result = _Tensor(result.value, self._origin)
+            return self._reduce(kind, result, buffer.meta, [len(shape) - 1], split=False)
+        return result
+
+    def _add_copies(self) -> None:
+        """All that is written is computed before the first write, so each read sees old values."""
+        self.written = [self._bases[destination] for destination, _ in self._copies]
+        storages = {self.storages[buffer] for buffer in self.written}
+        ready = []
+        for destination, source in self._copies:
+            target = self._tensors[destination].value
+            if target.index is not None:
+                if any(
+                    self.storages.get(n.data) in storages for n in loops.loads_in([source.value])
+                ):
+                    source = self._stored(source, destination.meta, target.index)
+                ready.append((Store(target.data, target.index, source.value), destination, source))
+        for store, destination, source in ready:
+            order = layout.memory_order(axes(destination.shape), store.index)
+            self._add_nest(store, order, (*source.origins, "copy_"))
