@@ -36,7 +36,7 @@ _CLASS = object.__dict__["__class__"]
 _FIELDS = (
     types.MemberDescriptorType,
     types.GetSetDescriptorType,
-    type(collections.namedtuple("Pair", "first").first),
+    type(vars(collections.namedtuple("Pair", "first"))["first"]),
 )
 
 
@@ -85,7 +85,7 @@ def _get_classmethod(vm: Interpreter, descriptor: Any, obj: Any, cls: Any) -> An
     fn = field(vm, descriptor, classmethod, "__func__")
     if sys.version_info < (3, 13) and _getter(vm, fn) is not MISSING:
         return begin_bind(vm, fn, cls, cls)
-    return MethodType(fn, cls)
+    return MethodType(fn, cls) if callable(fn) else classmethod.__get__(descriptor, None, cls)
 
 
 def _get_staticmethod(vm: Interpreter, descriptor: Any, obj: Any, cls: Any) -> Any:

@@ -117,7 +117,8 @@ def build_class(vm: Interpreter, body: Any, name: Any, /, *written: Any, **keywo
         seen = vm.host.read_cell(cell)
         if seen is MISSING:
             raise RuntimeError(
-                f"__class__ not set defining {name!r}. Was __classcell__ propagated to type.__new__?"
+                f"__class__ not set defining {name!r}. "
+                "Was __classcell__ propagated to type.__new__?"
             )
         if seen is not cls:
             raise TypeError(f"__class__ set to another class defining {name!r}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import sys
 import weakref
 from inspect import CO_VARARGS, CO_VARKEYWORDS
@@ -95,7 +96,7 @@ def _decode_handlers(
     tests = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH")
     has_clauses = {id(covering.get(op.offset)) for op in ops if op.opname in tests}
     ops = [op for op in ops if op.opname != "NOP"]
-    following = {op.offset: (op.opname, second.opname) for op, second in zip(ops, ops[1:])}
+    following = {op.offset: (op.opname, second.opname) for op, second in itertools.pairwise(ops)}
     for target, handler in by_target.items():
         handler.outer = covering.get(target)
         first, second = following.get(target, ("", ""))

@@ -12,6 +12,7 @@ from types import CodeType, FunctionType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .host import Abort
+from .values import has_type
 
 if TYPE_CHECKING:
     from .frame import Frame
@@ -130,3 +131,13 @@ def propagate(error: Any) -> NoReturn:
         raise
     finally:
         del error
+
+
+def instantiate(vm: Interpreter, cls: Any, *args: Any) -> BaseException:
+    error = vm.invoke(cls, *args)
+    if not has_type(vm, error, BaseException):
+        raise TypeError(
+            f"calling {cls!r} should have returned an instance of BaseException, "
+            f"not {vm.host.type_of(error)!r}"
+        )
+    return error

@@ -194,7 +194,10 @@ class Resumable(Reentrant):
             error = value
         else:
             args = () if value is None else vm.iterate(value) if type(value) is tuple else (value,)
-            error = instantiate_exception(vm, kind, *args)
+            try:
+                error = errors.instantiate(vm, kind, *args)
+            except Exception as failure:
+                return failure  # Python throws this one instead
         if traceback is not None:
             errors.TRACEBACK.__set__(error, traceback)
         return error
@@ -351,7 +354,7 @@ def is_interpreted_generator(value: Any) -> bool:
 
 
 def send(vm: Interpreter, frame: Frame, done: int) -> None:
-    """The instruction behind `yield from` and `await`. A generator looks for it when thrown into."""
+    """The instruction behind `yield from` and `await`. `Resumable` looks for it."""
     value = frame.stack.pop()
     delegate = frame.stack[-1]
     try:
@@ -384,13 +387,3 @@ def get_awaitable(vm: Interpreter, value: Any) -> Any:
     if special(vm, iterator, "__next__") is MISSING:
         raise TypeError(f"__await__() returned non-iterator of type '{type_name(vm, iterator)}'")
     return iterator
-
-
-def instantiate_exception(vm: Interpreter, cls: Any, *args: Any) -> BaseException:
-    error = vm.invoke(cls, *args)
-    if not has_type(vm, error, BaseException):
-        raise TypeError(
-            f"calling {cls!r} should have returned an instance of BaseException, "
-            f"not {vm.host.type_of(error)!r}"
-        )
-    return error

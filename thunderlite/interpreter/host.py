@@ -8,14 +8,13 @@ and stand in for any call.
 from __future__ import annotations
 
 import builtins
+import ctypes
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import (
     CellType,
     CodeType,
     FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
     ModuleType,
 )
 from typing import Any
@@ -33,6 +32,10 @@ MISSING: Any = _Missing()
 _mro = type.__dict__["__mro__"].__get__
 _class_dict = type.__dict__["__dict__"].__get__
 _dict_offset = type.__dict__["__dictoffset__"].__get__
+# A class can replace the `__dict__` attribute, and some C types have a dict but no such attribute.
+_generic_dict_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
 
 
 class Abort(BaseException):
@@ -80,14 +83,7 @@ class Host:
 
     def instance_dict(self, obj: Any) -> dict[str, Any] | None:
         """The dict that holds the attributes of an instance, or None if it has none."""
-        cls = type(obj)
-        if not _dict_offset(cls):
-            return None
-        for base in _mro(cls):
-            descriptor = _class_dict(base).get("__dict__")
-            if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
-                return descriptor.__get__(obj, cls)
-        raise UnsupportedCode(f"{cls.__name__} hides the __dict__ of its instances")
+        return _generic_dict_at(id(obj), None) if _dict_offset(type(obj)) else None
 
     def read_name(self, namespace: dict[str, Any], name: str) -> Any:
         """Read from globals, builtins, an instance dict or a function's keyword defaults."""

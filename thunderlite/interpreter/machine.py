@@ -17,6 +17,15 @@ from .host import MISSING, Abort, Host
 from .instructions.control import RETURN, YIELD
 from .program import Block
 
+# A run that starts inside another uses the native stack. It first makes sure that there is room to
+# deliver exceptions, so that a RecursionError comes as an ordinary error of the call.
+_SHALLOW, _HEADROOM = 32, 25
+
+
+def _descend(depth: int) -> None:
+    if depth:
+        _descend(depth - 1)
+
 
 class Interpreter:
     """Runs Python code on behalf of a `Host`. One instance serves one thread."""
@@ -50,6 +59,8 @@ class Interpreter:
         closure: tuple[CellType, ...] = (),
     ) -> Any:
         """Run the code of a module, a class body or an expression, with `namespace` as locals."""
+        if len(closure) != len(code.co_freevars):
+            raise TypeError(f"code object requires a closure of length {len(code.co_freevars)}")
         program = decode(code)
         names = self.host.read_name(globals, "__builtins__")
         if names is MISSING:
@@ -99,6 +110,8 @@ class Interpreter:
         frames, dropped = self.frames, self.dropped
         base = len(frames)
         limit = sys.getrecursionlimit()
+        if base > _SHALLOW:
+            _descend(_HEADROOM)
         handled = self.handled[-1]
         signal: Any = thrown
         try:

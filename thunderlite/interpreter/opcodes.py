@@ -40,7 +40,7 @@ def _native_instruction(opname: str, arg: int, count: int) -> Instruction:
     code = function.__code__.replace(
         co_code=bytecode, co_stacksize=2, co_linetable=b"\xf8" * len(steps)
     )
-    return stack.construct, (FunctionType(code, {}, None, (None,)), count)
+    return stack.construct, (FunctionType(code, globals(), None, (None,)), count)
 
 
 def _interpolation(value: Any, text: str, spec: Any = "", *, conversion: str | None) -> Any:

@@ -59,7 +59,7 @@ def has_type(vm: Interpreter, value: Any, base: Any) -> bool:
 
 
 def type_name(vm: Interpreter, value: Any) -> str:
-    return class_name(vm.host.type_of(value))
+    return class_name(value.__class__ if is_reentrant(value) else vm.host.type_of(value))
 
 
 def special(vm: Interpreter, value: Any, name: str) -> Any:
@@ -69,7 +69,9 @@ def special(vm: Interpreter, value: Any, name: str) -> Any:
 
 
 def is_python_method(method: Any) -> bool:
-    return method is not MISSING and method is not None and type(method) not in C_CALLABLES
+    if method is MISSING or method is None or type(method) in C_CALLABLES:
+        return False
+    return class_name(type(method)) != "instancemethod"  # how pybind11 publishes its methods
 
 
 def report_overrides(vm: Interpreter, cls: type, *names: str) -> None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from .. import errors
 from ..attributes import bind, get_attribute
 from ..frame import Frame
-from ..generators import instantiate_exception
 from ..host import MISSING
 from ..iteration import items
 from ..values import has_type, is_subtype, native, special, type_name
@@ -24,7 +23,7 @@ def _is_exception_class(vm: Interpreter, value: Any) -> bool:
 
 def _as_exception(vm: Interpreter, value: Any, role: str) -> BaseException:
     if _is_exception_class(vm, value):
-        return instantiate_exception(vm, value)
+        return errors.instantiate(vm, value)
     if not has_type(vm, value, BaseException):
         raise TypeError(f"{role} must derive from BaseException")
     return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextvars
 import functools
 import itertools
 import math
@@ -10,10 +11,11 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ..attributes import call_method
 from ..host import MISSING
 from ..iteration import Iteration, is_iterable, items, mapping_items
 from ..protocols import index, truth
-from ..values import Reentrant, has_type, is_python_method, is_reentrant, special
+from ..values import PRIMITIVES, Reentrant, has_type, is_python_method, is_reentrant, special
 
 if TYPE_CHECKING:
     from ..machine import Interpreter
@@ -58,11 +60,31 @@ def _members(vm: Interpreter, value: Any) -> Any:
     return value if has_type(vm, value, (set, frozenset)) else iterable(vm, value)
 
 
+def _python_iterable(vm: Interpreter, value: Any) -> Any:
+    """For functions that treat some C types, such as buffers, as more than iterables."""
+    return iterable(vm, value) if is_python_method(special(vm, value, "__iter__")) else value
+
+
+def _converter(convert: Any, *methods: str) -> Adapter:
+    """Converts a value if C code would do so through one of these Python methods."""
+
+    def adapt(vm: Interpreter, value: Any) -> Any:
+        if type(value) in PRIMITIVES:
+            return value
+        is_python = any(is_python_method(special(vm, value, name)) for name in methods)
+        return vm.invoke(convert, value) if is_python else value
+
+    return adapt
+
+
 def _bytes_source(vm: Interpreter, value: Any) -> Any:
-    is_python = is_python_method(special(vm, value, "__iter__"))
+    method = special(vm, value, "__bytes__")
     return (
-        iterable(vm, value) if is_python and special(vm, value, "__bytes__") is MISSING else value
+        call_method(vm, method, value) if is_python_method(method) else _python_iterable(vm, value)
     )
+
+
+_real = _converter(float, "__float__", "__index__")
 
 
 def _row(vm: Interpreter, value: Any) -> Any:
@@ -118,6 +140,12 @@ def _constructors(names: str) -> list[Any]:
 
 _SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _SET_WRITERS = "__init__ update intersection_update difference_update symmetric_difference_update"
+_VIEWS = (type({}.keys()), type({}.items()))
+_VIEW_OPERATORS = "__and__ __rand__ __or__ __ror__ __sub__ __rsub__ __xor__ __rxor__ isdisjoint"
+_REAL_FUNCTIONS = (
+    "sqrt exp expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh erf "
+    "fabs fmod hypot copysign isclose isfinite isinf isnan"
+)
 
 # Functions, and an adapter for each positional argument; `...` repeats the one before it.
 # The first argument of a method or constructor is the instance or the class.
@@ -148,7 +176,13 @@ _TABLE: list[tuple[list[Any], tuple[Any, ...]]] = [
         (_keep, entries),
     ),
     ([collections.defaultdict.__init__], (_keep, _keep, entries)),
-    ([bytes.__new__, bytearray.__init__, bytearray.extend], (_keep, _bytes_source)),
+    ([m for view in _VIEWS for m in _methods(view, _VIEW_OPERATORS)], (_keep, _python_iterable)),
+    ([bytearray.__init__, bytearray.extend], (_keep, _python_iterable)),
+    ([bytes.__new__], (_keep, _bytes_source)),
+    ([str.__new__], (_keep, _converter(str, "__str__", "__repr__"))),
+    ([int.__new__], (_keep, _converter(int, "__int__", "__index__"))),
+    ([float.__new__], (_keep, _real)),
+    (_methods(math, _REAL_FUNCTIONS), (_real, ...)),
     ([map.__new__], (_keep, _callback, iterable, ...)),
     (
         [filter.__new__, *_constructors("filterfalse takewhile dropwhile")],
@@ -160,7 +194,7 @@ _TABLE: list[tuple[list[Any], tuple[Any, ...]]] = [
     ([itertools.chain.from_iterable], (_iterables,)),
     ([itertools.tee, math.fsum, dict.fromkeys, collections.OrderedDict.fromkeys], (iterable,)),
     ([functools.reduce], (_callback, iterable)),
-    (_methods(re.Pattern, "sub subn"), (_keep, _callback)),
+    ([*_methods(re.Pattern, "sub subn"), contextvars.Context.run], (_keep, _callback)),
     ([range.__new__], (_keep, _index, ...)),
     (
         [
@@ -170,7 +204,7 @@ _TABLE: list[tuple[list[Any], tuple[Any, ...]]] = [
         ],
         (_keep, _index),
     ),
-    ([chr, hex, oct, bin], (_index,)),
+    ([chr, hex, oct, bin, *_methods(math, "gcd lcm isqrt comb perm factorial")], (_index, ...)),
 ]
 _ADAPTERS = {fn: adapters for functions, adapters in _TABLE for fn in functions}
 _KEYWORDS: dict[str, Adapter] = {"iterable": iterable, "key": _callback, "func": _callback}

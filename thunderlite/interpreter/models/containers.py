@@ -305,9 +305,9 @@ def _model_dict_equality(cls: Any, method: Any, equal: bool) -> None:
         return equal
 
 
-for _cls in (dict, OrderedDict):
-    _model_dict_equality(_cls, _cls.__eq__, True)
-    _model_dict_equality(_cls, _cls.__ne__, False)
+for _mapping in (dict, OrderedDict):
+    _model_dict_equality(_mapping, _mapping.__eq__, True)
+    _model_dict_equality(_mapping, _mapping.__ne__, False)
 
 
 @models(dict.__getitem__)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import builtins
+import contextlib
 import copyreg
 import functools
 import operator
@@ -132,6 +133,7 @@ def _reduce(vm: Interpreter, obj: Any, protocol: Any, /) -> Any:
         report_overrides(vm, cls, *hooks)
         return MISSING
     args, kwargs = (), {}
+    constructor: tuple[Any, ...]
     if (hook := special(vm, obj, "__getnewargs_ex__")) is not MISSING:
         args, kwargs = items(vm, call_method(vm, hook, obj))
     elif (hook := special(vm, obj, "__getnewargs__")) is not MISSING:
@@ -276,6 +278,14 @@ def _call(vm: Interpreter, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 @models(vars(staticmethod)["__call__"])
 def _call_static(vm: Interpreter, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return vm.begin_call(field(vm, method, staticmethod, "__func__"), args, kwargs)
+
+
+@models(vars(types.GenericAlias)["__call__"])
+def _call_alias(vm: Interpreter, alias: Any, /, *args: Any, **kwargs: Any) -> Any:
+    obj = vm.call(field(vm, alias, types.GenericAlias, "__origin__"), args, kwargs)
+    with contextlib.suppress(Exception):
+        vm.setattr(obj, "__orig_class__", alias)
+    return obj
 
 
 @models(functools.partial.__call__)
