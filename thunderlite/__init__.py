@@ -1,0 +1,31 @@
+"""A PyTorch compiler with readable traces and pluggable executors."""
+
+from thunderlite import extend, transforms
+from thunderlite.api import (
+    cache_hits,
+    cache_miss_reasons,
+    cache_misses,
+    jit,
+    last_epilogue_traces,
+    last_kernels,
+    last_prologue_traces,
+    last_traces,
+)
+from thunderlite.errors import CaptureError, FallbackWarning
+from thunderlite.transforms import Transform
+
+__all__ = [
+    "CaptureError",
+    "FallbackWarning",
+    "Transform",
+    "cache_hits",
+    "cache_miss_reasons",
+    "cache_misses",
+    "extend",
+    "jit",
+    "last_epilogue_traces",
+    "last_kernels",
+    "last_prologue_traces",
+    "last_traces",
+    "transforms",
+]

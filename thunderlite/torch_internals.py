@@ -2,12 +2,190 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
 from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
+from torch.utils import _device, _python_dispatch
+
+_C: Any = torch._C
+
+TensorBase = _C.TensorBase
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+no_torch_function = _C._disabled_torch_function_impl
+# The modules whose C functions are operators.
+FUNCTION_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._fft, _C._special)
+OVERRIDE_CHECKS = (
+    _C._has_torch_function,
+    _C._has_torch_function_unary,
+    _C._has_torch_function_variadic,
+)
+# Calls that only feed telemetry or a profiler.
+NO_OPS = (_C._log_api_usage_once,)
+set_grad_enabled = _C._set_grad_enabled
+current_cuda_device = getattr(_C, "_cuda_getDevice", None)
+# What a fake tensor raises when an operator's results can't be told from metadata.
+NO_METADATA_ERRORS = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+    fake_tensor.UnsupportedFakeTensorException,
+    NotImplementedError,
+)
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The default wraps the handler in a decorator that imports Dynamo, which takes seconds.
+        return False
 
 
 def schema_of(op: Any) -> Any:
     return op._schema
 
 
-def has_ordered_effect(op: Any) -> bool:
-    return False
+def is_compiler_disabled(attributes: dict[str, Any]) -> bool:
+    """Whether these are the attributes of a function under `torch.compiler.disable`."""
+    return bool(attributes.get("_torchdynamo_disable"))
+
+
+def set_lazy_bits(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
+    if is_conj:
+        _C._set_conj(tensor, True)
+    if is_neg:
+        _C._set_neg(tensor, True)
+
+
+def make_wrapper(cls: type, meta: Any, requires_grad: bool) -> Any:
+    """A tensor of class `cls` with this metadata and no memory."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        cls,  # type: ignore[arg-type]
+        meta.shape,
+        strides=meta.strides,
+        storage_offset=meta.offset,
+        dtype=meta.dtype,
+        device=meta.device,
+        requires_grad=requires_grad,
+    )
+    set_lazy_bits(tensor, meta.is_conj, meta.is_neg)
+    return tensor
+
+
+class FakeTensors:
+    """Runs operators on tensors that have metadata alone."""
+
+    def __init__(self) -> None:
+        self._mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+        self._mode.cache_enabled = False
+
+    def make(self, meta: Any, elements: Any) -> torch.Tensor:
+        memory = torch.empty((elements,), dtype=meta.dtype, device="meta")
+        tensor = memory.as_strided(meta.shape, meta.strides, meta.offset)
+        set_lazy_bits(tensor, meta.is_conj, meta.is_neg)
+        return fake_tensor.FakeTensor(self._mode, tensor, meta.device)
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        # A failure is logged as an error, though the caller has another way.
+        log = logging.getLogger(fake_tensor.__name__)
+        disabled, log.disabled = log.disabled, True
+        try:
+            with self._mode:
+                return op(*args, **kwargs)
+        finally:
+            log.disabled = disabled
+
+
+def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
+
+
+def python_dispatcher() -> contextlib.AbstractContextManager[Any]:
+    """Some composite operators, such as matmul, handle symbolic sizes only under this."""
+    return _C._EnablePythonDispatcher()
+
+
+def dispatch_keys_restorer() -> Any:
+    """A factory of contexts that bring back this thread's dispatch state of now."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+    @contextlib.contextmanager
+    def restored() -> Iterator[None]:
+        with _C._DisablePythonDispatcher(), _C._ForceDispatchKeyGuard(included, excluded):
+            yield
+
+    return restored
+
+
+def _function_modes() -> tuple[Any, ...]:
+    """The default device of each mode that sets one, and None for any other mode."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return tuple(m.device if isinstance(m, _device.DeviceContext) else None for m in modes)
+
+
+def interception() -> tuple[Any, ...]:
+    """What stands between a torch call and its kernel in this thread. Quick, as guards call it."""
+    return (
+        _C._len_torch_function_stack() and _function_modes(),
+        _C._len_torch_dispatch_stack() > 0
+        or forward_ad._current_level >= 0
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing(),
+    )
+
+
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+is_deterministic = _C._get_deterministic_algorithms
+
+
+def attention_settings() -> tuple[Any, ...]:
+    return (
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+    )
+
+
+@functools.cache
+def state_queries() -> frozenset[Any]:
+    """C functions that report a setting or a fact of the machine, and change nothing."""
+    prefixes = ("_get_", "_is_", "_has_", "_are_", "_cuda_get", "_cuda_is", "_accelerator_get")
+    names = [n for n in dir(_C) if n.startswith(prefixes)]
+    names += [
+        "_autocast_supported_devices",
+        "_len_torch_dispatch_stack",
+        "_len_torch_function_stack",
+    ]
+    found = (getattr(_C, name, None) for name in names)
+    return frozenset(f for f in found if type(f) is type(len))
+
+
+def copy_metadata(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give one wrapper the sizes and strides of another."""
+    with _C._DisableTorchDispatch(), torch.no_grad():
+        tensor.data = other
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+module_call = torch.nn.Module._call_impl
+GLOBAL_MODULE_HOOKS = [(vars(torch.nn.modules.module), f"_global{name}") for name in MODULE_HOOKS]
+# Functions that only sort out their arguments.
+PARSERS = (_C._nn._parse_to, _C._infer_size)
+LEGACY_CONSTRUCTOR = type(torch.FloatTensor)
+
+
+def compiled_function_behind(fn: Any) -> Any:
+    """The function inside a wrapper of `torch.compile` or `torch.compiler.disable`, or None."""
+    if not fn.__globals__.get("__name__", "").startswith("torch._dynamo"):
+        return None
+    return fn.__dict__.get("_torchdynamo_orig_callable")

@@ -1,9 +1,9 @@
 """The trace IR: proxies, symbols and traces, with a printer and a verifier."""
 
 from thunderlite.ir.aliases import Aliases, order_constraints
-from thunderlite.ir.proxies import Namer, NumberProxy, Proxy, TensorMeta, TensorProxy
+from thunderlite.ir.proxies import Namer, NumberProxy, Opaque, Proxy, TensorMeta, TensorProxy
 from thunderlite.ir.sizes import Size, SizeSymbol
-from thunderlite.ir.symbols import DEL, BoundSymbol, Level, SourceLine, Symbol, Tag
+from thunderlite.ir.symbols import DEL, BoundSymbol, Level, SourceLine, Symbol, Tag, python_symbol
 from thunderlite.ir.trace import Modes, Provenance, Trace, trace_pass
 from thunderlite.ir.verifier import InvalidTrace, verify
 
@@ -16,6 +16,7 @@ __all__ = [
     "Modes",
     "Namer",
     "NumberProxy",
+    "Opaque",
     "Provenance",
     "Proxy",
     "Size",
@@ -27,6 +28,7 @@ __all__ = [
     "TensorProxy",
     "Trace",
     "order_constraints",
+    "python_symbol",
     "trace_pass",
     "verify",
 ]

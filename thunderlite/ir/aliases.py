@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from thunderlite.ir.proxies import Proxy, TensorProxy
 from thunderlite.ir.symbols import DEL, BoundSymbol, Tag
 from thunderlite.ir.trace import Trace
+
+Node = TypeVar("Node")
 
 ORDERED_TAGS = frozenset({Tag.RANDOM, Tag.EFFECT, Tag.CONTEXT_MANAGER})
 
@@ -74,3 +77,27 @@ def order_constraints(trace: Trace, aliases: Aliases) -> list[dict[int, bool]]:
         producer.update(dict.fromkeys(bsym.outputs, i))
         constraints.append(before)
     return constraints
+
+
+def dependencies_first(
+    roots: Iterable[Node], dependencies: Callable[[Node], Iterable[Node]]
+) -> list[Node]:
+    """All that `roots` lead to, each node after its dependencies and no earlier than needed."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(dependencies(root)))]
+        while stack:
+            node, remaining = stack[-1]
+            for dependency in remaining:
+                if dependency not in seen:
+                    seen.add(dependency)
+                    stack.append((dependency, iter(dependencies(dependency))))
+                    break
+            else:
+                order.append(node)
+                stack.pop()
+    return order

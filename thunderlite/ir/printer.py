@@ -11,17 +11,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from thunderlite.ir import sizes
-from thunderlite.ir.proxies import Namer, NumberProxy, Proxy, TensorProxy
+from thunderlite.ir.proxies import Namer, NumberProxy, Opaque, Proxy, TensorProxy
 from thunderlite.ir.symbols import BoundSymbol, Level
 
 if TYPE_CHECKING:
     from thunderlite.ir.trace import Trace
 
 # Builtins that literals, sizes and templates spell out, which no proxy may hide.
-_BUILTINS = (
-    "abs complex dict float getattr id isinstance len list max min object set slice tuple type"
+_BUILTINS = "abs complex dict float getattr id int isinstance len list max min object set slice str tuple type"
+RESERVED_NAMES = ("torch", "thunderlite", *_BUILTINS.split())
+_NAMED = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
 )
-_RESERVED = ("torch", "thunderlite", *_BUILTINS.split())
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -45,9 +50,9 @@ class _Printer:
         self.constants: list[Any] = []
         self.imports = {"import torch"}
         # Names are settled here by identity, so two proxies of one name can't be confused.
-        self._namer = Namer(_RESERVED)
+        self._namer = Namer(RESERVED_NAMES)
         self._names: dict[int, str] = {}
-        for proxy in trace.inputs:
+        for proxy in (*trace.inputs, *(bsym.output for bsym in trace.bound_symbols)):
             if isinstance(proxy, NumberProxy) and proxy.symbol is not None:
                 self.name_of(proxy, proxy.symbol.name)
         self.name = self._namer.like(trace.name)
@@ -85,6 +90,8 @@ class _Printer:
             return f"slice({self.values((x.start, x.stop, x.step))})"
         if kind is complex:
             return f"complex({self.values((x.real, x.imag))})"
+        if kind is Opaque:
+            return self.constant(x.value)
         if x is Ellipsis:
             return "..."
         if kind in _TORCH_CONSTANTS:
@@ -92,13 +99,13 @@ class _Printer:
         if kind is torch.device:
             return f"torch.device({str(x)!r})"
         if sizes.is_symbolic(x):
-            return sizes.to_python(x)
+            return sizes.to_python(x) if x.is_Atom else f"({sizes.to_python(x)})"
         return self.constant(x)
 
     def constant(self, x: Any) -> str:
-        named = isinstance(x, type | types.FunctionType | types.BuiltinFunctionType)
-        name = x.__name__ if named else "constant"
-        if named and name in _RESERVED and getattr(builtins, name, None) is x:
+        named = issubclass(type(x), _NAMED)
+        name = x.__name__ if named else type(x).__name__.strip("_").upper()
+        if named and name in RESERVED_NAMES and getattr(builtins, name, None) is x:
             return name
         if id(x) not in self._names:
             self.constants.append(x)

@@ -38,6 +38,15 @@ class TensorMeta(NamedTuple):
         shape = tuple(shape)
         return cls(shape, sizes.contiguous_strides(shape), dtype, device)
 
+    def is_dense(self) -> bool:
+        """Whether its elements are known to fill their memory, in some order of dimensions."""
+        step = 1
+        for size, stride in sorted(zip(self.shape, self.strides), key=lambda d: sizes.hint(d[1])):
+            if size != 1 and stride != step:
+                return False
+            step = sizes.plain(step * size)
+        return True
+
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Proxy:
@@ -100,6 +109,13 @@ class TensorProxy(Proxy):
 
     def describe(self) -> str:
         return f"{short_dtype(self.dtype)}[{', '.join(map(sizes.to_python, self.shape))}]"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Opaque:
+    """A constant that a trace refers to by identity, even if it could be spelled as a literal."""
+
+    value: object
 
 
 class Namer:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from thunderlite.ir import trees
@@ -16,6 +16,7 @@ class Tag(enum.Enum):
     VIEW = "Its results share memory with its first argument."
     RANDOM = "It draws from a random number generator."
     EFFECT = "It acts outside the trace, so it keeps its order among other effects."
+    MAY_RAISE = "It can fail on the values that it is given, not only on their metadata."
     CONTEXT_MANAGER = "It enters or leaves a grad or autocast mode."
     DONT_DCE = "It stays even if nothing uses it."
 
@@ -87,7 +88,7 @@ class BoundSymbol:
     def is_composite(self) -> bool:
         return self.sym.level is Level.CALL or self.sym.level is Level.FUSION
 
-    @cached_property
+    @functools.cached_property
     def tags(self) -> frozenset[Tag]:
         tags = self.sym.tags | self.own_tags
         if self.is_composite and self.subsymbols:
@@ -97,23 +98,23 @@ class BoundSymbol:
                 tags -= {Tag.VIEW}
         return tags
 
-    @cached_property
+    @functools.cached_property
     def flat_args(self) -> list[Any]:
         return trees.leaves((self.args, self.kwargs))
 
-    @cached_property
+    @functools.cached_property
     def inputs(self) -> tuple[Proxy, ...]:
         """The distinct proxies among its arguments."""
         return tuple({x: None for x in self.flat_args if isinstance(x, Proxy)})
 
-    @cached_property
+    @functools.cached_property
     def outputs(self) -> tuple[Proxy, ...]:
         """The proxies that it defines."""
         if isinstance(self.output, Proxy):
             return () if self.output in self.inputs else (self.output,)
         return tuple({x: None for x in trees.proxies_in(self.output) if x not in self.inputs})
 
-    @cached_property
+    @functools.cached_property
     def writes(self) -> tuple[TensorProxy, ...]:
         """The tensors that it changes in place. For a composite, they may be local to it."""
         if self.is_composite:
@@ -159,6 +160,12 @@ class BoundSymbol:
 
     def __repr__(self) -> str:
         return f"<{list(self.outputs)} = {self.sym.path or self.sym.name}{list(self.inputs)}>"
+
+
+@functools.cache
+def python_symbol(name: str, template: str, *tags: Tag) -> Symbol:
+    """A step that is nothing but the Python in `template`."""
+    return Symbol(name, level=Level.PYTHON, template=template, tags=frozenset(tags))
 
 
 DEL = Symbol("del", level=Level.PYTHON, template="del {all}", tags=frozenset({Tag.DONT_DCE}))

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.ir import BoundSymbol, Level, Symbol, Tag
+from thunderlite.ir import BoundSymbol, Level, Symbol, Tag, TensorProxy, trees
 
 aten = torch.ops.aten
 
 # Views whose schemas say otherwise, to keep them from autograd's checks.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+_SOLVERS = ("linalg_eig", "_linalg_", "cholesky", "linalg_lstsq", "masked_scatter", "histc")
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_COPIES = ("cat", "stack", "copy", "copy_", "fill", "fill_")
 
 
 @functools.cache
@@ -31,8 +34,9 @@ def operator_symbol(op: Any, also_written: tuple[int, ...] = ()) -> Symbol:
     returns_alias = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
     if returns_alias or (namespace == "aten" and name in _UNDECLARED_VIEWS):
         tags.add(Tag.VIEW)
-    # With no result and no write, an operator is called for a check or some other effect.
-    if not (schema.returns or written) or internals.has_ordered_effect(op):
+    # With no result and no write, an operator is called for a check or some other effect. What
+    # another library's operator does besides its result, such as drawing numbers, is unknown.
+    if not (schema.returns or written) or namespace not in ("aten", "prims"):
         tags.add(Tag.EFFECT)
     path = f"torch.ops.{op}"
     return Symbol(name, op, Level.OPERATOR, frozenset(tags), written + also_written, path)
@@ -48,8 +52,7 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 def _draws_random_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
-        # Nothing tells whether another library's operator is random, so assume that it is.
-        return op.namespace not in ("aten", "prims") and torch.Tag.pt2_compliant_tag not in op.tags
+        return False
     named = named_arguments(op, args, kwargs)
     rate = named.get("dropout_p", named.get("dropout"))
     return not (type(rate) in (int, float) and rate == 0)
@@ -65,8 +68,29 @@ def _undeclared_writes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return tuple(i for i, name in enumerate(named) if name in ("running_mean", "running_var"))
 
 
+def _may_raise(op: Any, args: Sequence[Any]) -> bool:
+    """Errs towards yes. On a GPU a bad index ends the process, so there is nothing to catch."""
+    symbol = operator_symbol(op)
+    if Tag.EFFECT in symbol.tags or symbol.name.startswith(_SOLVERS):
+        return True
+    tensors = [t for t in trees.leaves(args) if isinstance(t, TensorProxy)]
+    if Tag.VIEW in symbol.tags or not tensors or tensors[0].device.type != "cpu":
+        return False
+    if torch.Tag.nondeterministic_seeded in op.tags or symbol.name.startswith("binary_cross"):
+        return True
+    integers = [t for t in tensors if not (t.dtype.is_floating_point or t.dtype.is_complex)]
+    if symbol.name.rstrip("_") in _DIVISIONS:
+        return len(integers) == len(tensors)
+    has_indices = len(tensors) > 1 and any(t.dtype != torch.bool for t in integers)
+    return has_indices and torch.Tag.pointwise not in op.tags and symbol.name not in _COPIES
+
+
 def bind_operator(op: Any, *args: Any, output: Any = None, **kwargs: Any) -> BoundSymbol:
     """A statement that calls `op`, with the tags and writes that these arguments give it."""
-    tags = frozenset({Tag.RANDOM} if _draws_random_numbers(op, args, kwargs) else ())
+    found = {
+        Tag.RANDOM: _draws_random_numbers(op, args, kwargs),
+        Tag.MAY_RAISE: _may_raise(op, args),
+    }
+    tags = frozenset(tag for tag, holds in found.items() if holds)
     symbol = operator_symbol(op, _undeclared_writes(op, args, kwargs))
     return BoundSymbol(symbol, args, kwargs, output, own_tags=tags)

@@ -1,0 +1,122 @@
+"""`jit`, and the functions that show what it did."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunderlite.extend import Executor, Kernel
+from thunderlite.extend.registry import resolve_executors
+from thunderlite.ir import Trace
+from thunderlite.pipeline import Options, Stages
+from thunderlite.runtime.dispatcher import Dispatcher
+from thunderlite.runtime.jitted_function import JittedFunction
+from thunderlite.runtime.jitted_module import JittedModule, dispatchers_of, jit_module
+from thunderlite.transforms import Transform
+
+_NOT_GIVEN: Any = object()
+
+
+def jit(
+    fn_or_module: Any = _NOT_GIVEN,
+    executors: Sequence[str | Executor] | None = None,
+    transforms: Sequence[Transform] = (),
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    cudagraphs: bool | None = None,
+    disable_inplace_copy_check: bool = False,
+) -> Any:
+    """Compile a function or a module, on each call that no earlier one has compiled code for.
+
+    Args:
+        fn_or_module: Left out, `jit(...)` is a decorator.
+        executors: Names or executors, in order of priority. "torch" always comes last.
+        transforms: `Transform` instances, applied in order.
+        fullgraph: Raise `CaptureError` where the function would otherwise run eagerly.
+        dynamic: A hint with no effect so far: each set of input sizes is compiled by itself.
+        cudagraphs: A hint with no effect so far: kernels are launched one by one.
+        disable_inplace_copy_check: Skip `transforms.check_inplace_copies`.
+    """
+    for name, value in (("dynamic", dynamic), ("cudagraphs", cudagraphs)):
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"{name} must be None, True or False, not {value!r}")
+    if not isinstance(transforms, Sequence) or not all(
+        isinstance(t, Transform) for t in transforms
+    ):
+        raise TypeError(f"transforms must be a list of Transform instances, not {transforms!r}")
+    options = Options(
+        None if executors is None else resolve_executors(executors),
+        tuple(transforms),
+        fullgraph,
+        disable_inplace_copy_check,
+    )
+    if fn_or_module is _NOT_GIVEN:
+        return functools.partial(_wrap, options=options)
+    return _wrap(fn_or_module, options)
+
+
+def _wrap(fn_or_module: Any, options: Options) -> Any:
+    if isinstance(fn_or_module, torch.nn.Module):
+        return jit_module(fn_or_module, options)
+    if not callable(fn_or_module):
+        raise TypeError(f"jit takes a function or a module, not {type(fn_or_module).__name__}")
+    return JittedFunction(fn_or_module, options)
+
+
+def _dispatchers(jitted: Any) -> list[Dispatcher]:
+    if isinstance(jitted, types.MethodType):
+        jitted = jitted.__func__
+    if isinstance(jitted, JittedModule):
+        return dispatchers_of(jitted)
+    if isinstance(jitted, JittedFunction):
+        return [jitted._dispatcher]
+    raise TypeError(f"Expected what thunderlite.jit returned, not {type(jitted).__name__}")
+
+
+def _last_stages(jitted: Any) -> list[Stages]:
+    own, *parts = _dispatchers(jitted)
+    return [entry.stages for entry in own.last or [e for part in parts for e in part.last]]
+
+
+def last_traces(jitted: Any) -> list[Trace]:
+    """The computation of the last call at each stage: `[0]` as captured, `[-1]` as executed.
+
+    A call that branched on a tensor's values has several computations, which follow one another.
+    """
+    return [trace for stages in _last_stages(jitted) for trace in stages.computations]
+
+
+def last_prologue_traces(jitted: Any) -> list[Trace]:
+    """The guards of the last call, and the unpacking of its inputs."""
+    return [trace for stages in _last_stages(jitted) for trace in stages.prologues]
+
+
+def last_epilogue_traces(jitted: Any) -> list[Trace]:
+    """The side effects of the last call, and the building of its result."""
+    return [trace for stages in _last_stages(jitted) for trace in stages.epilogues]
+
+
+def last_kernels(jitted: Any) -> list[Kernel]:
+    """The distinct generated kernels of the last call, in the order of their first launch."""
+    executed = (stages.computations[-1] for stages in _last_stages(jitted))
+    kernels = (k for trace in executed for bsym in trace.bound_symbols for k in bsym.sym.kernels)
+    return list({id(kernel): kernel for kernel in kernels}.values())
+
+
+def cache_hits(jitted: Any) -> int:
+    """How many calls found what they needed in the cache."""
+    return _dispatchers(jitted)[0].hits
+
+
+def cache_misses(jitted: Any) -> int:
+    """How many calls did not."""
+    return _dispatchers(jitted)[0].misses
+
+
+def cache_miss_reasons(jitted: Any) -> list[str]:
+    """For each compile, the guard that had failed, as its prologue spells it."""
+    return list(_dispatchers(jitted)[0].miss_reasons)

@@ -1,0 +1,216 @@
+"""Records calls of torch, each with the operators that it dispatches as its subsymbols."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunderlite import torch_internals as internals
+from thunderlite.capture import checks
+from thunderlite.capture.operators import OperatorRecorder
+from thunderlite.capture.reads import Reads, contents
+from thunderlite.capture.runtime_values import (
+    POSES,
+    RuntimeString,
+    RuntimeValues,
+    has_runtime_value,
+)
+from thunderlite.capture.segments import SegmentBuilder
+from thunderlite.capture.tensors import Tensors
+from thunderlite.capture.traced_tensor import TracedTensor
+from thunderlite.capture.unsupported import NeedsGradients, Unsupported, invoke
+from thunderlite.ir import BoundSymbol, Opaque, SourceLine, Symbol, trees
+from thunderlite.ops import metadata, torch_calls
+from thunderlite.ops.metadata import to_ir
+
+_READS_MEMORY = frozenset(
+    "numpy data_ptr const_data_ptr untyped_storage is_set_to is_pinned pin_memory is_inference".split()
+)
+_FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+
+
+class ForeignArgument(Exception):
+    """An argument is not of a kind that operators take."""
+
+
+def _ir(value: Any) -> Any:
+    if type(value) is TracedTensor:
+        return value.slot.proxy
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_ir, value))
+    if type(value) is slice:
+        return slice(_ir(value.start), _ir(value.stop), _ir(value.step))
+    return to_ir(value)
+
+
+class CallRecorder:
+    def __init__(
+        self,
+        reads: Reads,
+        tensors: Tensors,
+        values: RuntimeValues,
+        segments: SegmentBuilder,
+        operators: OperatorRecorder,
+        current_line: Callable[[], SourceLine | None],
+    ) -> None:
+        self._reads, self._tensors, self._values = reads, tensors, values
+        self._segments, self._operators, self._current_line = segments, operators, current_line
+
+    def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Raises `ForeignArgument`, having done nothing, if the call is not one to record."""
+        symbol = torch_calls.symbol_for(fn)
+        name, leaves = fn.__name__, []  # type: ignore[var-annotated]
+        args = self._argument(args, leaves)
+        kwargs = {key: self._argument(value, leaves) for key, value in kwargs.items()}
+        if name in _READS_MEMORY:
+            raise Unsupported(f"Tensor.{name} needs the memory of a tensor")
+        if name in torch_calls.VALUE_QUERIES:
+            return self.value_of(symbol, *args, **kwargs)
+        if name == "storage_offset":
+            self._tensors.guard_offsets()
+        if name in torch_calls.METADATA_QUERIES and name != "type":
+            return invoke(fn, args, kwargs)
+        if name == "scaled_dot_product_attention":
+            self._reads.call(internals.attention_settings)
+        if name in _FROM_DATA:
+            data = (
+                args[name == "new_tensor"] if args[name == "new_tensor" :] else kwargs.get("data")
+            )
+            if not torch.is_tensor(data) and any(_is_traced(x) for x in trees.leaves(data)):
+                return self._from_data(fn, args, kwargs, data)
+        return self.record(symbol, fn, args, kwargs, leaves)
+
+    def _argument(self, value: Any, leaves: list[Any]) -> Any:
+        """`value` with traced tensors for real ones. All that it holds is guarded."""
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            value = self._tensors.traced(value)
+        elif kind is RuntimeString:
+            value = self._values.specialize(value)
+        elif kind in POSES or kind is Opaque:
+            pass
+        elif checks.is_constant(value) or checks.is_permanent(value):
+            return value
+        elif isinstance(value, tuple | list):
+            self._reads.shallow(value)
+            items = [self._argument(item, leaves) for item in contents(value)]
+            return (
+                items if isinstance(value, list) else (kind if kind is torch.Size else tuple)(items)
+            )
+        elif kind is slice:
+            return slice(*self._argument((value.start, value.stop, value.step), leaves))
+        elif kind is torch.Generator and self._reads.is_tracked(value):
+            self._reads.pin(value)
+        elif kind.__name__ != "ndarray" or self._reads.is_tracked(value):
+            raise ForeignArgument(kind)
+        leaves.append(value)
+        return value
+
+    def value_of(self, symbol: Symbol, *args: Any, **kwargs: Any) -> Any:
+        """Run `symbol` on real values, for a result that is not a tensor."""
+        leaves: list[Any] = []
+        args = self._argument(args, leaves)
+        self._operators.begin(self._current_line())
+        named = {key: _ir(self._argument(value, leaves)) for key, value in kwargs.items()}
+        return self._operators.value_of(BoundSymbol(symbol, _ir(args), named), leaves)
+
+    def read_view(self, tensor: torch.Tensor, name: str) -> Any:
+        symbol, traced = torch_calls.property_symbol(name), self._tensors.traced(tensor)
+        return self.record(symbol, symbol.fn, (traced,), {}, [traced])
+
+    def record(self, symbol: Symbol, fn: Any, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
+        operators, source = self._operators, self._current_line()
+        tensors = [x for x in leaves if type(x) is TracedTensor]
+        before = [t.slot.proxy for t in tensors]
+        ir_args, ir_kwargs = _ir(args), {key: _ir(value) for key, value in kwargs.items()}
+        symbolic = self._values.of_symbol and (
+            has_runtime_value(leaves) or not all(metadata.is_static(p.meta) for p in before)
+        )
+        operators.begin(source)
+        try:
+            with internals.python_dispatcher() if symbolic else contextlib.nullcontext(), operators:
+                result = invoke(fn, args, kwargs)
+        except Exception as error:
+            operators.flush()
+            if torch.is_grad_enabled() and "leaf Variable that requires grad" in str(error):
+                raise NeedsGradients(symbol.name) from None
+            raise
+        results = [x for x in trees.leaves(result) if isinstance(x, torch.Tensor)]
+        if any(type(t) is not TracedTensor for t in results):
+            raise Unsupported(f"{symbol.name} makes a tensor out of memory that Python owns")
+        for t in (*results, *tensors):
+            if t.requires_grad and not t.slot.proxy.requires_grad:
+                # A view of a parameter says that it requires gradients, even under no_grad.
+                if torch.is_grad_enabled() or not internals.is_view(t):
+                    raise NeedsGradients(symbol.name)
+        if not operators.pending and operators.is_whole:
+            self._check_nothing_happened(fn, args, result)
+        unchanged = all(t.slot.proxy is proxy for t, proxy in zip(tensors, before))
+        printable = all(type(x).__name__ != "ndarray" for x in leaves)
+        if operators.pending and operators.is_whole and unchanged and printable:
+            subsymbols = tuple(operators.pending)
+            statement = BoundSymbol(symbol, ir_args, ir_kwargs, _ir(result), subsymbols, source)
+            self._segments.statements.append(statement)
+        else:
+            operators.flush()
+        if any(t.slot.real is not None for t in results):
+            return trees.map_leaves(_real_if_any, result)
+        return result
+
+    def _check_nothing_happened(self, fn: Any, args: Any, result: Any) -> None:
+        """A method that dispatched no operator may have looked at, or changed, something else."""
+        name = fn.__name__
+        if (
+            getattr(fn, "__objclass__", None) is not internals.TensorBase
+            or result is NotImplemented
+        ):
+            return
+        if name == "requires_grad_" and result.requires_grad == result.slot.proxy.requires_grad:
+            return
+        changes_it = name.endswith("_") and not name.endswith("__")
+        if name not in ("type", "__setitem__") and (changes_it or not _holds_tensors(result)):
+            raise Unsupported(f"Tensor.{name} can't be recorded")
+
+    def _from_data(self, fn: Any, args: Any, kwargs: Any, data: Any) -> Any:
+        """`torch.tensor` reads its elements without dispatching, so build the result by stacking."""
+        options = {key: kwargs.get(key) for key in ("dtype", "device")}
+        if kwargs.get("requires_grad"):
+            raise NeedsGradients(fn.__name__)
+        if fn.__name__ == "new_tensor":
+            options = {key: value or getattr(args[0], key) for key, value in options.items()}
+        if options["dtype"] is None:
+            examples = (_example(x) for x in trees.leaves(data))
+            options["dtype"] = torch.tensor(list(examples), device="cpu").dtype
+
+        def build(item: Any) -> Any:
+            if isinstance(item, tuple | list):
+                return self.call(torch.stack, ([build(x) for x in item],), {})
+            if not torch.is_tensor(item):
+                return self.call(torch.full, ((), item), options)
+            item = self.call(torch.reshape, (self.call(torch.detach, (item,), {}), ()), {})
+            device = options["device"] or torch.get_default_device()
+            return self.call(internals.TensorBase.to, (item, device, options["dtype"]), {})
+
+        return build(data)
+
+
+def _is_traced(value: Any) -> bool:
+    return type(value) is TracedTensor or has_runtime_value(value)
+
+
+def _example(value: Any) -> Any:
+    if torch.is_tensor(value):
+        return torch.zeros((), dtype=value.dtype, device="cpu")
+    return POSES[type(value)]() if type(value) in POSES else value
+
+
+def _holds_tensors(value: Any) -> bool:
+    return value is not None and all(map(torch.is_tensor, trees.leaves(value)))
+
+
+def _real_if_any(value: Any) -> Any:
+    real = value.slot.real if type(value) is TracedTensor else None
+    return value if real is None else real

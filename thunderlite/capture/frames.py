@@ -1,0 +1,46 @@
+"""Tells the user's frames from those of libraries, for source lines and messages."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+from collections.abc import Sequence
+from types import CodeType
+
+import torch
+
+from thunderlite.ir import SourceLine
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_library(filename: str) -> bool:
+    is_standard = filename.startswith(_STANDARD) and "-packages" not in filename
+    return is_standard or filename.startswith((_TORCH, _OURS, "<frozen"))
+
+
+def is_library_frame(code: CodeType) -> bool:
+    return _is_library(code.co_filename)
+
+
+def users_line(stack: Sequence[tuple[CodeType, int]]) -> SourceLine | None:
+    """The innermost line that is not a library's, or else the innermost."""
+    if not stack:
+        return None
+    code, line = next(
+        (entry for entry in reversed(stack) if not is_library_frame(entry[0])), stack[-1]
+    )
+    return SourceLine(code.co_filename, line, code.co_name)
+
+
+def quoted(source: SourceLine | None) -> str:
+    """A line as a traceback shows it."""
+    if source is None:
+        return ""
+    text = linecache.getline(source.filename, source.line).strip()
+    head = f'  File "{source.filename}", line {source.line}, in {source.function}\n'
+    return head + (f"    {text}\n" if text else "")

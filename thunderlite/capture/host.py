@@ -1,0 +1,280 @@
+"""The interpreter's host during capture: it routes every read, write and call to its keeper."""
+
+from __future__ import annotations
+
+import functools
+import types
+from contextvars import Token
+from typing import Any
+
+import torch
+
+from thunderlite import torch_internals as internals
+from thunderlite.capture import (
+    checks,
+    lookasides_python,
+    lookasides_torch,  # noqa: F401 (it fills LOOKASIDES)
+    numpy_calls,
+    tensor_fields,
+)
+from thunderlite.capture.calls import CallRecorder, ForeignArgument
+from thunderlite.capture.classes import is_python_class, mro_of, namespace_of
+from thunderlite.capture.containers import ContainerCalls
+from thunderlite.capture.frames import is_library_frame
+from thunderlite.capture.journal import Journal
+from thunderlite.capture.lookasides import LOOKASIDES
+from thunderlite.capture.modes import ModeTracker
+from thunderlite.capture.natives import NativeCalls, describe
+from thunderlite.capture.operators import OperatorRecorder
+from thunderlite.capture.prologue import PrologueBuilder
+from thunderlite.capture.reads import Reads
+from thunderlite.capture.runtime_values import POSES, RuntimeValues
+from thunderlite.capture.segments import Runner, SegmentBuilder
+from thunderlite.capture.tensors import Tensors
+from thunderlite.capture.traced_tensor import TracedTensor
+from thunderlite.capture.unsupported import Interrupted, Unsupported, invoke, is_our_fault
+from thunderlite.interpreter import MISSING, Host, Interpreter, Redirect
+from thunderlite.ir import Namer, Opaque, SourceLine
+from thunderlite.ir.printer import RESERVED_NAMES
+from thunderlite.ops import torch_calls
+
+_POSES = {**POSES, TracedTensor: torch.Tensor}
+_LRU_CACHE = type(functools.cache(len))
+_CONTEXT_MODULES = ("torch.autograd.", "torch.amp.", "torch.cuda.amp.", "_thread")
+
+
+class CaptureHost(Host):
+    def __init__(self, runner: Runner) -> None:
+        namer = Namer(RESERVED_NAMES)
+        self.vm = Interpreter(self)
+        self.reads = reads = Reads(PrologueBuilder(namer))
+        self.journal = Journal(reads)
+        self.modes = ModeTracker()
+        self.values = values = RuntimeValues(reads, namer)
+        self.tensors = tensors = Tensors(reads, values, namer)
+        self.segments = SegmentBuilder(reads, tensors, values, self.modes, namer, runner)
+        operators = OperatorRecorder(
+            reads, tensors, values, self.segments, self.modes, self._in_try
+        )
+        self.calls = CallRecorder(
+            reads, tensors, values, self.segments, operators, self.current_line
+        )
+        self.natives = NativeCalls(reads, values, ContainerCalls(reads, self.journal, values))
+        self.made_classes: set[type] = set()
+        # Of context variables that the program has set and not reset.
+        self.tokens: list[Token[Any]] = []
+        self._lookups: dict[tuple[int, str, int], Any] = {}
+
+    def current_line(self) -> SourceLine | None:
+        frames = self.vm.frames
+        frame = next((f for f in reversed(frames) if not is_library_frame(f.code)), None)
+        frame = frame or (frames[-1] if frames else None)
+        return frame and SourceLine(frame.code.co_filename, frame.line, frame.code.co_name)
+
+    def _in_try(self) -> bool:
+        def may_swallow(exit: Any) -> bool:
+            return not type(getattr(exit, "__self__", None)).__module__.startswith(_CONTEXT_MODULES)
+
+        return any(
+            f.catches_exceptions and (f.in_except_try or any(map(may_swallow, f.with_exits)))
+            for f in self.vm.frames
+        )
+
+    # Objects
+
+    def type_of(self, value: Any) -> type:
+        kind = type(value)
+        return _POSES.get(kind, kind)
+
+    def is_same(self, a: Any, b: Any) -> bool:
+        reads = self.reads
+        if a is not b and type(a) is type(b) and reads.is_tracked(a) and reads.is_tracked(b):
+            if reads.first_time("apart", id(a), id(b)):
+                reads.prologue.guard("{0} is not {1}", reads.source(a), reads.source(b))
+        return a is b
+
+    def _class_dict(self, cls: type) -> dict[str, Any]:
+        namespace = checks.mapping_behind(namespace_of(cls))
+        if cls not in self.made_classes:
+            self.reads.pin(namespace, f"{cls.__name__}_dict")
+        return namespace
+
+    def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
+        key = id(cls), name, id(after)
+        if key not in self._lookups:
+            mro = mro_of(cls)
+            value = MISSING
+            for base in mro if after is None else mro[mro.index(after) + 1 :]:
+                if is_python_class(base):
+                    value = self.read_name(self._class_dict(base), name)
+                else:
+                    value = namespace_of(base).get(name, MISSING)
+                if value is not MISSING:
+                    break
+            self._lookups[key] = value
+        return self._lookups[key]
+
+    def write_class_attribute(self, cls: type, name: str, value: Any) -> None:
+        old = namespace_of(cls).get(name, MISSING)
+        if value is MISSING:
+            self.read_name(self._class_dict(cls), name)
+        write = super().write_class_attribute
+        invoke(type.__delattr__, (cls, name), {}) if value is MISSING else invoke(
+            type.__setattr__, (cls, name, value), {}
+        )
+        self._lookups.clear()
+        if cls not in self.made_classes:
+            self.journal.on_rollback(lambda: write(cls, name, old))
+            self.reads.wrote_key(self._class_dict(cls), name)
+            self.journal.record_call(Host().write_class_attribute, (cls, name, value), {})
+
+    def instance_dict(self, obj: Any) -> dict[str, Any] | None:
+        return None if type(obj) in POSES else self.reads.instance_dict(obj)
+
+    def read_name(self, namespace: dict[str, Any], name: str) -> Any:
+        self.reads.key(namespace, name)
+        return dict.get(namespace, name, MISSING)
+
+    def write_name(self, namespace: dict[str, Any], name: str, value: Any) -> None:
+        if value is MISSING:
+            self.natives.call(dict.__delitem__, (namespace, name), {})
+        else:
+            self.natives.call(dict.__setitem__, (namespace, name, value), {})
+
+    def read_field(self, obj: Any, descriptor: Any) -> Any:
+        kind = type(obj)
+        if issubclass(kind, torch.Tensor):
+            return tensor_fields.read(self, obj, descriptor)
+        if kind in POSES:
+            obj = self.values.specialize(obj)
+        elif issubclass(kind, type) and descriptor.__name__ == "__dict__":
+            self._class_dict(obj)
+            return namespace_of(obj)
+        elif issubclass(kind, type) and (obj in self.made_classes or not is_python_class(obj)):
+            return invoke(descriptor.__get__, (obj, kind), {})
+        value = self.reads.field(obj, descriptor)
+        return invoke(descriptor.__get__, (obj, type(obj)), {}) if value is MISSING else value
+
+    def write_field(self, obj: Any, descriptor: Any, value: Any) -> None:
+        if isinstance(obj, torch.Tensor):
+            return tensor_fields.write(self, obj, descriptor, value)
+        write = Host().write_field
+        outside = self.reads.is_tracked(obj) or (
+            checks.is_permanent(obj) and obj not in self.made_classes
+        )
+        if outside and type(descriptor) is not types.MemberDescriptorType:
+            raise Unsupported(f"{descriptor.__name__} of a {type(obj).__name__} is set")
+        if outside:
+            old = (
+                self.reads.field(obj, descriptor)
+                if value is MISSING
+                else self.reads.overwrite(obj, descriptor)
+            )
+        invoke(write, (obj, descriptor, value), {})
+        if outside:
+            self.reads.changed(obj)
+            self.journal.on_rollback(lambda: write(obj, descriptor, old))
+            self.journal.record_call(write, (obj, descriptor, value), {})
+
+    def read_cell(self, cell: types.CellType) -> Any:
+        value = super().read_cell(cell)
+        if self.reads.is_tracked(cell) and self.reads.first_time("cell", id(cell)):
+            source = self.reads.source(cell)
+            if value is MISSING:
+                self.reads.prologue.guard("{0} == {1}()", source, types.CellType)
+            else:
+                self.reads.track(
+                    value, source.name.removesuffix("_cell"), "{0}.cell_contents", source
+                )
+        return value
+
+    def write_cell(self, cell: types.CellType, value: Any) -> None:
+        write = Host().write_cell
+        if self.reads.is_tracked(cell):
+            old = super().read_cell(cell)
+            self.reads.first_time("cell", id(cell))
+            self.reads.changed(cell)
+            self.journal.on_rollback(lambda: write(cell, old))
+            self.journal.record_call(write, (cell, value), {})
+        write(cell, value)
+
+    def import_module(
+        self, name: str, namespace: Any, fromlist: Any, level: int
+    ) -> types.ModuleType:
+        with self.modes.as_caller():
+            return super().import_module(name, namespace, fromlist, level)
+
+    # Calls
+
+    def enter_function(self, fn: types.FunctionType) -> None:
+        reads = self.reads
+        reads.pin(fn.__globals__, f"{fn.__globals__.get('__name__', 'module')}_dict")
+        reads.pin(fn.__builtins__, "builtins_dict")  # type: ignore[attr-defined]
+        if reads.is_tracked(fn) and reads.first_time("function", id(fn)):
+            source = reads.source(fn)
+            code, namespace = Opaque(fn.__code__), reads.source(fn.__globals__)
+            reads.prologue.guard(
+                "{0}.__code__ is {1} and {0}.__globals__ is {2}", source, code, namespace
+            )
+            for i, (name, cell) in enumerate(zip(fn.__code__.co_freevars, fn.__closure__ or ())):
+                reads.track(cell, f"{name}_cell", "{0}.__closure__[{1}]", source, i)
+
+    def _rely_on(self, fn: Any) -> None:
+        """What happens next depends on which callable this is, not just on its code."""
+        if self.reads.is_tracked(fn):
+            self.reads.pin(fn)
+
+    def intercept(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (entry := LOOKASIDES.get(id(fn))) is not None:
+            self._rely_on(fn)
+            return entry[1](self, *args, **kwargs)
+        kind = type(fn)
+        if (
+            torch_calls.is_torch_call(fn)
+            or kind is internals.LEGACY_CONSTRUCTOR
+            or fn is torch.Tensor
+        ):
+            return self._call_torch(fn, args, kwargs)
+        if numpy_calls.is_numpy(fn):
+            self._rely_on(fn)
+            return numpy_calls.call(self.natives, fn, args, kwargs)
+        if kind is types.FunctionType and (inner := internals.compiled_function_behind(fn)):
+            self._rely_on(fn)
+            if internals.is_compiler_disabled(fn.__dict__):
+                raise Unsupported(f"{describe(inner)} is under torch.compiler.disable")
+            self.reads.pin(inner)
+            return Redirect(inner, args, kwargs)
+        return MISSING
+
+    def _call_torch(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            self._rely_on(fn)
+            return self.calls.call(fn, args, kwargs)
+        except ForeignArgument as foreign:
+            kind = foreign.args[0]
+        if type(fn) is types.FunctionType:
+            return MISSING
+        is_operator = fn.__name__.startswith("__") and not fn.__name__.endswith("item__")
+        if is_operator and not any(
+            hasattr(kind, name) for name in ("__torch_function__", "__array__")
+        ):
+            return NotImplemented
+        raise Unsupported(f"{fn.__name__} is given a {kind.__name__}")
+
+    def call_native(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if type(fn) is _LRU_CACHE:
+            return lookasides_python.call_cached(self, fn, args, kwargs)
+        if fn is type.__new__:
+            self.made_classes.add(cls := invoke(fn, args, kwargs))
+            return cls
+        if id(fn) in LOOKASIDES or torch_calls.is_torch_call(fn) or numpy_calls.is_numpy(fn):
+            if (result := self.intercept(fn, args, kwargs)) is not MISSING:
+                return result
+        return self.natives.call(fn, args, kwargs)
+
+    def unfollowed_call(self, fn: Any) -> None:
+        raise Unsupported(f"C code calls {describe(getattr(fn, '__func__', fn))}")
+
+    def enter_handler(self, error: BaseException) -> None:
+        if isinstance(error, Exception) and is_our_fault(error):
+            raise Interrupted(error)

@@ -1,0 +1,105 @@
+"""Grad mode, inference mode and autocast while a program is captured.
+
+The program's changes are made for real, so that PyTorch acts on them, and are undone afterwards.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from thunderlite import torch_internals as internals
+from thunderlite.capture import checks
+from thunderlite.capture.prologue import PrologueBuilder
+from thunderlite.capture.unsupported import Unsupported
+from thunderlite.ir import BoundSymbol, Modes, contexts
+
+State = tuple[bool, tuple[Any, ...]]
+
+
+def _state() -> State:
+    return torch.is_grad_enabled(), checks.autocast_state()
+
+
+def _changes(old: State, new: State) -> list[BoundSymbol]:
+    changes = [contexts.SET_GRAD_ENABLED.bind(new[0])] if old[0] != new[0] else []
+    for device, was, (enabled, dtype) in zip(checks.AUTOCAST_DEVICES, old[1], new[1]):
+        if was[0] != enabled:
+            changes.append(contexts.SET_AUTOCAST_ENABLED.bind(device, enabled))
+        if was[1] != dtype:
+            changes.append(contexts.SET_AUTOCAST_DTYPE.bind(device, dtype))
+    return changes
+
+
+def apply(change: BoundSymbol) -> None:
+    assert change.sym.fn is not None
+    change.sym.fn(*change.args)
+
+
+class ModeTracker:
+    def __init__(self) -> None:
+        self._caller = _state()
+        self._caller_keys = internals.dispatch_keys_restorer()
+        self.caller_inference = torch.is_inference_mode_enabled()
+        # What the program believes. Both are really off: under inference mode composite operators
+        # arrive whole, and autocast's cache would keep traced tensors.
+        self.inference = self.caller_inference
+        # The inference and grad modes from before each open `inference_mode` block.
+        self.scopes: list[tuple[bool, bool]] = []
+        self.autocast_cache = self._caller_cache = torch.is_autocast_cache_enabled()
+
+    @property
+    def of_caller(self) -> Modes:
+        grad_enabled, autocast = self._caller
+        devices = (d for d, (enabled, _) in zip(checks.AUTOCAST_DEVICES, autocast) if enabled)
+        return Modes(grad_enabled, tuple(devices))
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        with torch.inference_mode(False):
+            torch.set_grad_enabled(self._caller[0])
+            torch.set_autocast_cache_enabled(False)
+            try:
+                yield
+            finally:
+                torch.set_autocast_cache_enabled(self._caller_cache)
+                for change in self.leaving():
+                    apply(change)
+
+    @contextlib.contextmanager
+    def as_caller(self) -> Iterator[None]:
+        """The caller's state, for running real code in the middle of a capture."""
+        # These guards put back the grad mode, and whether autocast is on, but not its dtypes.
+        dtypes = [torch.get_autocast_dtype(device) for device in checks.AUTOCAST_DEVICES]
+        with torch.inference_mode(self.caller_inference), self._caller_keys():
+            for change in self.leaving():
+                apply(change)
+            try:
+                yield
+            finally:
+                for device, dtype in zip(checks.AUTOCAST_DEVICES, dtypes):
+                    torch.set_autocast_dtype(device, dtype)
+
+    def guard_autocast(self, prologue: PrologueBuilder) -> None:
+        """The dtypes of autocast matter even while it is off, once the program turns it on."""
+        prologue.guard("{0}() == {1}", checks.autocast_state, self._caller[1])
+
+    def snapshot(self) -> State:
+        return _state()
+
+    def entering(self, state: State) -> list[BoundSymbol]:
+        """Statements that lead from the caller's state to `state`."""
+        return _changes(self._caller, state)
+
+    def leaving(self, state: State | None = None) -> list[BoundSymbol]:
+        return _changes(state or _state(), self._caller)
+
+    def grad_mode_left(self) -> bool | None:
+        """The grad mode that the program ends in, if it is not the caller's."""
+        grad_enabled, autocast = _state()
+        if autocast != self._caller[1] or self.inference != self.caller_inference:
+            raise Unsupported("the function enters autocast or inference mode and doesn't leave it")
+        return None if grad_enabled == self._caller[0] else grad_enabled

@@ -1,0 +1,290 @@
+"""Records the operators that PyTorch dispatches on traced tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunderlite import torch_internals as internals
+from thunderlite.capture.modes import ModeTracker, State
+from thunderlite.capture.reads import Reads
+from thunderlite.capture.runtime_values import RuntimeValues
+from thunderlite.capture.segments import SegmentBuilder
+from thunderlite.capture.tensors import Tensors
+from thunderlite.capture.traced_tensor import Memory, TracedTensor
+from thunderlite.capture.unsupported import Unsupported
+from thunderlite.ir import (
+    BoundSymbol,
+    NumberProxy,
+    Proxy,
+    SourceLine,
+    Tag,
+    TensorProxy,
+    Trace,
+    sizes,
+    trees,
+)
+from thunderlite.ops import metadata
+from thunderlite.ops.metadata import TensorResult, to_ir
+from thunderlite.ops.operators import bind_operator, named_arguments, operator_symbol
+from thunderlite.transforms.dead_code import needed_for
+
+aten = torch.ops.aten
+
+_MASK_DTYPES = (torch.bool, torch.uint8)
+_ARGUMENT_TYPES = (
+    *(bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(torch.Tensor, torch.Generator, torch.SymInt, torch.SymFloat),
+)
+
+
+def _dynamic_dim(op: Any, args: Any, kwargs: Any, position: int, result: Any) -> int | None:
+    """The dimension of a result whose size depends on data."""
+    if torch.Tag.dynamic_output_shape not in op.tags or result.ndim == 0:
+        return None
+    name = operator_symbol(op).name
+    if "unique" not in name:
+        return 0 if name in ("nonzero", "masked_select", "bincount", "repeat_interleave") else None
+    # The results are the values, each element's place among them, and the counts.
+    dim = named_arguments(op, args, kwargs).get("dim") or 0
+    return (dim % result.ndim, None, 0)[position]
+
+
+class OperatorRecorder(internals.DispatchMode):
+    """While it is active, operators land in `pending`, for the call that dispatched them."""
+
+    def __init__(
+        self,
+        reads: Reads,
+        tensors: Tensors,
+        values: RuntimeValues,
+        segments: SegmentBuilder,
+        modes: ModeTracker,
+        in_try: Callable[[], bool],
+    ) -> None:
+        super().__init__()
+        self._reads, self._tensors, self._values = reads, tensors, values
+        self._segments, self._modes, self._in_try = segments, modes, in_try
+        self._constant_operators: list[BoundSymbol] = []
+        self.begin(None)
+
+    def begin(self, source: SourceLine | None) -> None:
+        self.pending: list[BoundSymbol] = []
+        # False once running the call itself would not do what `pending` says.
+        self.is_whole = True
+        self._source = source
+        self._state: State = self._modes.snapshot()
+
+    def flush(self) -> None:
+        """Put the pending operators into the trace, each as a statement of its own."""
+        self._segments.statements += (op.replace(source=self._source) for op in self.pending)
+        self.pending = []
+        self.is_whole = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is aten.lift_fresh.default:
+            return self._constant(args[0])
+        if torch.Tag.inplace_view in op.tags:
+            return self._change_metadata(op, args, kwargs)
+        if op is aten.index.Tensor and any(
+            i is not None and i.dtype in _MASK_DTYPES for i in args[1]
+        ):
+            return self.record(op, args[0], self._without_masks(args[0], args[1]))
+        if op.namespace == "profiler":
+            raise Unsupported(f"{op} talks to the profiler")
+        return self.record(op, *args, **kwargs)
+
+    def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        flat, spec = trees.flatten((args, kwargs))
+        flat = [self._argument(op, x) for x in flat]
+        ir = [x.slot.proxy if type(x) is TracedTensor else to_ir(x) for x in flat]
+        ir_args, ir_kwargs = spec.unflatten(ir)
+        statement = bind_operator(op, *ir_args, **ir_kwargs)
+        self._guard_settings(statement)
+        try:
+            if torch.Tag.data_dependent_output in op.tags:
+                raise NotImplementedError
+            results = metadata.results_of(op, ir, spec, self._values.from_ir)
+        except Exception as error:
+            cannot_run = statement.writes or Tag.VIEW in statement.tags
+            if not isinstance(error, internals.NO_METADATA_ERRORS) and (
+                cannot_run or self._in_try()
+            ):
+                raise
+            if cannot_run:
+                raise Unsupported(f"the results of {op} can't be told from metadata") from None
+            # The real kernel decides: it has the answer, or else the error that eager would raise.
+            return self._run_for_real(statement, flat)
+        is_constant = self._is_constant(statement, flat)
+        made = [self._result(leaf, statement, flat, is_constant) for leaf in results.leaves]
+        # `out=` may have been given new memory.
+        ir = [x.slot.proxy if type(x) is TracedTensor else to_ir(x) for x in flat]
+        ir_args, ir_kwargs = spec.unflatten(ir)
+        output = [x.slot.proxy if type(x) is TracedTensor else to_ir(x) for x in made]
+        output = results.spec.unflatten(output)
+        statement = statement.replace(args=ir_args, kwargs=ir_kwargs, output=output)
+        self._emit(statement, flat, is_constant)
+        return results.spec.unflatten(made)
+
+    def _argument(self, op: Any, value: Any) -> Any:
+        if not isinstance(value, _ARGUMENT_TYPES):
+            raise Unsupported(f"{op} is given a {type(value).__name__}")
+        if not isinstance(value, torch.Tensor) or type(value) is TracedTensor:
+            return value
+        tracked = self._reads.is_tracked(value)
+        return self._tensors.traced(value) if tracked else self._constant(value)
+
+    def _guard_settings(self, statement: BoundSymbol) -> None:
+        if statement.sym.name.startswith("as_strided"):
+            self._tensors.guard_offsets()
+        device = statement.kwargs.get("device")
+        if isinstance(device, torch.device) and device.type == "cuda":
+            torch.cuda.init()
+            self._reads.call(internals.current_cuda_device)
+
+    def _is_constant(self, statement: BoundSymbol, flat: Sequence[Any]) -> bool:
+        if statement.tags & {Tag.RANDOM, Tag.EFFECT}:
+            return False
+        if any(type(x) is NumberProxy or sizes.is_symbolic(x) for x in statement.flat_args):
+            return False
+        return all(x.slot.memory.is_constant for x in flat if type(x) is TracedTensor)
+
+    def _result(self, leaf: Any, statement: BoundSymbol, flat: list[Any], is_constant: bool) -> Any:
+        if not isinstance(leaf, TensorResult):
+            return self._values.from_ir(leaf)
+        if leaf.same_as is not None and statement.writes:
+            tensor = flat[leaf.same_as]
+            if leaf.meta.shape != tensor.slot.proxy.shape:
+                self._resize(tensor, leaf.meta)
+            return tensor
+        is_view = Tag.VIEW in statement.tags
+        if leaf.view_of is not None and not is_view and statement.sym.fn.namespace != "aten":  # type: ignore[union-attr]
+            raise Unsupported(
+                f"{statement.sym.fn} returns a view, which its schema doesn't declare"
+            )
+        memory = flat[0].slot.memory if is_view else Memory(is_constant)
+        return self._tensors.new(self._tensors.new_proxy(leaf.meta), memory)
+
+    def _emit(self, statement: BoundSymbol, flat: Sequence[Any], is_constant: bool) -> None:
+        if Tag.MAY_RAISE in statement.tags and self._in_try():
+            statement = statement.tagged(Tag.DONT_DCE)
+            self._segments.in_try = True
+        for x in flat:
+            if type(x) is TracedTensor and x.slot.proxy in statement.writes:
+                x.slot.memory.is_constant &= is_constant
+                self._segments.written.add(x.slot.memory)
+        if is_constant:
+            self._constant_operators.append(statement)
+        self._segments.note(statement)
+        self.pending.append(statement)
+
+    def _constant(self, tensor: torch.Tensor) -> TracedTensor:
+        """Trace a tensor that PyTorch made from Python's data. Each call gets a copy of it."""
+        if type(tensor) is TracedTensor:
+            return tensor
+        with self._modes.as_caller():
+            if tensor.ndim == 0 and tensor.dtype != torch.uint64:
+                options = {"dtype": tensor.dtype, "device": tensor.device}
+                statement = bind_operator(aten.full.default, [], tensor.item(), **options)
+            else:
+                tensor = tensor.detach().clone()
+                statement = bind_operator(aten.clone.default, tensor)
+        meta = metadata.meta_of(tensor)._replace(offset=0)
+        traced = self._tensors.new(self._tensors.new_proxy(meta), Memory(is_constant=True))
+        self._emit(statement.replace(output=traced.slot.proxy), (), True)
+        return traced
+
+    def _resize(self, tensor: TracedTensor, meta: Any) -> None:
+        if tensor.slot.proxy.numel() != 0:
+            raise Unsupported("a tensor that has elements is resized in place")
+        meta = metadata.with_stand_ins(meta, self._values.from_ir)
+        options = {"dtype": meta.dtype, "device": meta.device}
+        new = self.record(
+            aten.empty_strided.default, list(meta.shape), list(meta.strides), **options
+        )
+        self._tensors.rebind(tensor, new)
+        self.is_whole = False
+
+    def _change_metadata(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """A proxy never changes, so `squeeze_` and its like point the tensor at a view."""
+        tensor, name = self._argument(op, args[0]), operator_symbol(op).name
+        if name in ("resize_", "resize_as_") and not kwargs.get("memory_format"):
+            shape = tuple(map(to_ir, args[1] if name == "resize_" else args[1].shape))
+            meta = tensor.slot.proxy.meta
+            if shape != meta.shape:
+                self._resize(tensor, meta.contiguous(shape, meta.dtype, meta.device))
+            return args[0]
+        view = getattr(getattr(aten, name[:-1], None), op.__name__.partition(".")[2], None)
+        if view is None or Tag.VIEW not in operator_symbol(view).tags:
+            raise Unsupported(f"{op} changes which memory a tensor uses")
+        # Inside a call, the change is to a tensor of the call's own unless the call is in place.
+        self._tensors.rebind(tensor, self.record(view, *args, **kwargs))
+        return args[0]
+
+    def _without_masks(self, tensor: Any, indices: Sequence[Any]) -> list[Any]:
+        expanded: list[Any] = []
+        for index in indices:
+            if index is None or index.dtype not in _MASK_DTYPES:
+                expanded.append(index)
+                continue
+            if index.shape != tensor.shape[len(expanded) : len(expanded) + index.ndim]:
+                raise IndexError("The shape of the mask does not match the indexed tensor")
+            places = self.record(aten.nonzero.default, index)
+            expanded += (self.record(aten.select.int, places, 1, d) for d in range(index.ndim))
+        self.is_whole = False
+        return expanded
+
+    def value_of(self, statement: BoundSymbol, flat: Sequence[Any]) -> Any:
+        """The Python value that `statement` gives on the tensors among `flat`."""
+        if self._is_constant(statement, flat):
+            return self._fold(statement)
+        value, source = self._find(statement, flat)
+        return self._values.make(value, "{0}", source)
+
+    def _find(self, statement: BoundSymbol, flat: Sequence[Any]) -> tuple[Any, Proxy]:
+        # Without metadata to go by, any operator may fail.
+        self._emit(statement.tagged(Tag.MAY_RAISE), flat, False)
+        statement = self.pending.pop().replace(source=self._source)
+        self.flush()
+        return self._segments.find(statement, self._state)
+
+    def _fold(self, statement: BoundSymbol) -> Any:
+        result = Proxy("result")
+        statements = (*self._constant_operators, statement.replace(output=result))
+        trace = needed_for(Trace("fold", (), statements, result))
+        devices = {
+            t.device.type
+            for op in trace.bound_symbols
+            for t in op.outputs
+            if type(t) is TensorProxy
+        }
+        decorators = tuple(f"torch.autocast({d!r}, enabled=False)" for d in sorted(devices))
+        with self._modes.as_caller():
+            return trace.replace(decorators=decorators).python_callable()()
+
+    def _run_for_real(self, statement: BoundSymbol, flat: list[Any]) -> Any:
+        op: Any = statement.sym.fn
+        if "Tensor" not in str(internals.schema_of(op)).rpartition("->")[2]:
+            return self.value_of(statement, flat)
+        if self._is_constant(statement, flat):
+            leaves, spec = trees.flatten(self._fold(statement))
+            self.is_whole = False
+            return spec.unflatten(self._constant(x) if torch.is_tensor(x) else x for x in leaves)
+        value, source = self._find(statement, flat)
+        leaves, spec = trees.flatten(value)
+        unpack = self._reads.prologue.unpack
+        items = unpack("results", "{0}({1})", trees.leaves, source)
+        self._reads.prologue.guard("len({0}) == {1}", items, len(leaves))
+        results = []
+        for i, leaf in enumerate(leaves):
+            if torch.is_tensor(leaf):
+                dim = _dynamic_dim(op, statement.args, statement.kwargs, i, leaf)
+                results.append(
+                    self._tensors.found(leaf, unpack("result", "{0}[{1}]", items, i), dim)
+                )
+            else:
+                results.append(self._values.make(leaf, "{0}[{1}]", items, i))
+        return spec.unflatten(results)

@@ -1,0 +1,292 @@
+"""Where the objects that existed before the call came from, and guards on all that is read of them.
+
+An object is *tracked* once a prologue can fetch it: along the path on which it was first read, or
+as a constant if it is *pinned* by identity. Any other object was made during the call.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunderlite.capture import checks
+from thunderlite.capture.checks import is_constant, is_permanent
+from thunderlite.capture.prologue import PrologueBuilder
+from thunderlite.capture.traced_tensor import TracedTensor
+from thunderlite.capture.unsupported import Unsupported, invoke
+from thunderlite.interpreter import MISSING, Host
+from thunderlite.ir import Opaque, Proxy
+
+CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
+_EXACT_CONTAINERS = frozenset(CONTAINERS)
+_PLAIN_HOST = Host()
+_PLAIN_KEYS = (str, int)
+
+
+def container_kind(value: Any) -> Any:
+    """The builtin container class that `value` is an instance of, or None."""
+    kind = type(value)
+    if kind in _EXACT_CONTAINERS:
+        return kind
+    return next((base for base in CONTAINERS if issubclass(kind, base)), None)
+
+
+def contents(value: Any) -> Any:
+    """A plain copy of a container, made without running any method of a subclass."""
+    kind = container_kind(value)
+    return dict(kind.items(value)) if issubclass(kind, dict) else list(kind.__iter__(value))
+
+
+def _items(value: Any) -> list[Any]:
+    """The keys of a dict, or the elements of another container."""
+    return list(container_kind(value).__iter__(value))
+
+
+def _identity(value: Any) -> Any:
+    return repr(value) if is_constant(value) else id(value)
+
+
+def _attributes(obj: Any) -> Any:
+    return _PLAIN_HOST.instance_dict(obj)
+
+
+def _field(descriptor: Any, obj: Any) -> Any:
+    try:
+        return descriptor.__get__(obj, type(obj))
+    except AttributeError:
+        return MISSING
+
+
+class Reads:
+    def __init__(self, prologue: PrologueBuilder) -> None:
+        self.prologue = prologue
+        self._sources: dict[int, tuple[Any, Proxy]] = {}
+        self._pinned: set[int] = set()
+        self._done: set[tuple[Any, ...]] = set()
+        # What changed containers held before the call. Guards speak of that state.
+        self.originals: dict[int, Any] = {}
+        # Objects that must not turn out to be one and the same on a later call.
+        self._compared: dict[int, Any] = {}
+        self._changed_types: set[type] = set()
+        self._apart: dict[type, int] = {}
+
+    def first_time(self, *key: Any) -> bool:
+        """True once for each key. Writing marks a key too, so our own writes get no guard."""
+        size = len(self._done)
+        self._done.add(key)
+        return len(self._done) > size
+
+    def is_tracked(self, value: Any) -> bool:
+        return id(value) in self._sources
+
+    def source(self, value: Any) -> Any:
+        """What stands for `value` in a prologue, or MISSING if the call made it."""
+        if (entry := self._sources.get(id(value))) is not None:
+            return entry[1]
+        if is_permanent(value) or is_constant(value):
+            return value
+        if type(value) is tuple:
+            parts = tuple(map(self.source, value))
+            return MISSING if any(part is MISSING for part in parts) else parts
+        return MISSING
+
+    def pin(self, value: Any, name: str = "pinned") -> None:
+        """Rely on this very object from here on."""
+        if id(value) in self._pinned:
+            return
+        self._pinned.add(id(value))
+        if self.is_tracked(value):
+            self.prologue.guard("{0} is {1}", self.source(value), Opaque(value))
+        else:
+            self._sources[id(value)] = value, self.prologue.unpack(name, "{0}", Opaque(value))
+
+    def track(self, value: Any, name: str, template: str, *args: Any) -> Any:
+        """Note that `template` gave `value`, and guard on what kind of value it is."""
+        guard, at = self.prologue.guard, len(args)
+        kind = type(value)
+        if value is MISSING or is_permanent(value):
+            guard(f"{template} is {{{at}}}", *args, value)
+        elif self.is_tracked(value):
+            guard(f"{template} is {{{at}}}", *args, self.source(value))
+        elif is_constant(value):
+            self.guard_value(self.prologue.unpack(name, template, *args), value)
+        else:
+            proxy = self.prologue.unpack(name, template, *args)
+            self._sources[id(value)] = value, proxy
+            guard("type({0}) is {1}", proxy, kind)
+            if kind is types.BuiltinMethodType or kind is types.MethodWrapperType:
+                guard("{0}.__name__ == {1}", proxy, value.__name__)
+                self.track(value.__self__, f"{name}_self", "{0}.__self__", proxy)
+            elif kind is types.MappingProxyType:
+                behind = checks.mapping_behind
+                self.track(behind(value), f"{name}_dict", "{0}({1})", behind, proxy)
+        return value
+
+    def guard_value(self, source: Any, value: Any) -> None:
+        if type(value) in _PLAIN_KEYS or (type(value) is float and value == value and value != 0):
+            self.prologue.guard("type({0}) is {1} and {0} == {2}", source, type(value), value)
+        else:
+            self.prologue.guard(
+                "{0} is {1} or {2}({0}, {1})", source, Opaque(value), checks.same_value
+            )
+
+    def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` now and in the prologue. It must be safe to call any number of times."""
+        value = invoke(fn, args, kwargs)
+        sources = tuple(map(self.source, args))
+        named = {key: self.source(arg) for key, arg in kwargs.items()}
+        if self.first_time("call", id(fn), repr(sources), repr(named), _identity(value)):
+            callee = self.source(fn) if self.is_tracked(fn) else Opaque(fn)
+            name = getattr(fn, "__name__", "result")
+            if kwargs:
+                return self.track(value, name, "{0}(*{1}, **{2})", callee, sources, named)
+            places = ", ".join(f"{{{i + 1}}}" for i in range(len(args)))
+            self.track(value, name, f"{{0}}({places})", callee, *sources)
+        return value
+
+    def instance_dict(self, obj: Any) -> Any:
+        attributes = _PLAIN_HOST.instance_dict(obj)
+        if attributes is None or type(obj) is TracedTensor:
+            return attributes
+        if self.is_tracked(obj):
+            if self.first_time("attributes", id(obj)):
+                source, kind = self.source(obj), type(obj)
+                name = f"{source.name}_dict"
+                if type(kind.__getattribute__) is types.WrapperDescriptorType and hasattr(
+                    obj, "__dict__"
+                ):
+                    self.track(attributes, name, "{0}.__dict__", source)
+                else:
+                    self.track(attributes, name, "{0}({1})", _attributes, source)
+        elif is_permanent(obj):
+            self.pin(attributes, f"{attributes.get('__name__', 'object')}_dict")
+        return attributes
+
+    def field(self, obj: Any, descriptor: Any) -> Any:
+        """Read a slot or another field that C code keeps. MISSING if it is empty."""
+        value = _field(descriptor, obj)
+        outside = self.is_tracked(obj) or (is_permanent(obj) and not is_constant(obj))
+        if outside and self.first_time(id(obj), descriptor):
+            source = self.source(obj)
+            name = f"{getattr(source, 'name', 'object')}_{getattr(descriptor, '__name__', 'field')}"
+            self.track(value, name, "{0}({1}, {2})", _field, descriptor, source)
+        return value
+
+    def overwrite(self, obj: Any, descriptor: Any) -> Any:
+        """The value of a field that is about to be set. Later reads of it need no guard."""
+        self.first_time(id(obj), descriptor)
+        return _field(descriptor, obj)
+
+    def _before(self, container: Any) -> Any:
+        return self.originals.get(id(container), container)
+
+    def key(self, mapping: Any, key: Any) -> None:
+        """Guard one entry of a dict, or its absence."""
+        if not self.is_tracked(mapping):
+            return
+        key_source = key if type(key) in _PLAIN_KEYS else self.source(key)
+        if key_source is MISSING:
+            self.shallow(mapping)
+        elif self.first_time(id(mapping), key_source):
+            source = self.source(mapping)
+            value = dict.get(self._before(mapping), key, MISSING)
+            name = f"{_stem(source.name)}_{key if type(key) in _PLAIN_KEYS else 'item'}"
+            exact = type(mapping) in (dict, OrderedDict)
+            template = "{0}.get({1}, {2})" if exact else "dict.get({0}, {1}, {2})"
+            self.track(value, name, template, source, key_source, MISSING)
+
+    def wrote_key(self, mapping: Any, key: Any) -> None:
+        if (key_source := self.source(key)) is not MISSING:
+            self.first_time(id(mapping), key_source)
+
+    def member(self, items: Any, item: Any) -> None:
+        """Guard whether a set holds a constant."""
+        if self.first_time("member", id(items), item):
+            method = container_kind(items).__contains__
+            held = item in contents(self._before(items))
+            self.prologue.guard(
+                "{0}({1}, {2}) is {3}", method, self.source(items), Opaque(item), held
+            )
+
+    def length(self, container: Any) -> None:
+        if not self.is_tracked(container):
+            return
+        kind = container_kind(container)
+        if id(container) in self.originals and kind is not list:
+            self.keys(container)
+        elif self.first_time("length", id(container)):
+            size = len(contents(self._before(container)))
+            if type(container) is kind:
+                self.prologue.guard("len({0}) == {1}", self.source(container), size)
+            else:
+                self.prologue.guard("{2}({0}) == {1}", self.source(container), size, kind.__len__)
+
+    def index(self, sequence: Any, position: int) -> None:
+        """Guard one element of a list or a tuple."""
+        if not self.is_tracked(sequence):
+            return
+        plain = type(sequence) in (list, tuple) and id(sequence) not in self.originals
+        if not plain or not -len(sequence) <= position < len(sequence):
+            self.keys(sequence)
+        elif self.first_time(id(sequence), position):
+            source = self.source(sequence)
+            self.track(
+                sequence[position], f"{source.name}_{position}", "{0}[{1}]", source, position
+            )
+
+    def keys(self, container: Any) -> None:
+        """Guard the keys of a dict, or the elements of another container, in their order."""
+        if not self.is_tracked(container) or not self.first_time("keys", id(container)):
+            return
+        source, items = self.source(container), _items(self._before(container))
+        if type(container) not in (list, tuple):
+            source = self.prologue.unpack(f"{_stem(source.name)}_keys", "{0}({1})", _items, source)
+        if type(container) is not tuple and all(type(item) is str for item in items):
+            self.prologue.guard("{0} == {1}", source, Opaque(items))
+            return
+        self.prologue.guard("len({0}) == {1}", source, len(items))
+        for i, item in enumerate(items):
+            self.track(item, f"{source.name}_{i}", "{0}[{1}]", source, i)
+
+    def shallow(self, value: Any) -> None:
+        """Guard what a container holds directly."""
+        if type(value) is types.MappingProxyType:
+            value = checks.mapping_behind(value)
+        if not self.is_tracked(value):
+            return
+        if container_kind(value) is None:
+            if hasattr(type(value), "__iter__") and not isinstance(value, torch.Tensor):
+                raise Unsupported(f"a {type(value).__name__} from outside the call is iterated")
+            return
+        self.keys(value)
+        if isinstance(value, dict):
+            for key in _items(self._before(value)):
+                self.key(value, key)
+
+    def compared(self, value: Any) -> None:
+        """The program may have told `value` from other objects by its identity."""
+        if self.is_tracked(value):
+            self._compared[id(value)] = value
+
+    def changed(self, value: Any) -> None:
+        self._changed_types.add(type(value))
+
+    def guard_distinctness(self) -> None:
+        """Objects reached on two paths got an `is` guard. This is the converse, where it matters."""
+        groups: dict[type, list[Proxy]] = {}
+        for key, (value, proxy) in self._sources.items():
+            if type(value) in self._changed_types or key in self._compared:
+                groups.setdefault(type(value), []).append(proxy)
+        for kind, group in groups.items():
+            if len(group) > self._apart.get(kind, 1):
+                self._apart[kind] = len(group)
+                self.prologue.guard("{0}(*{1})", checks.all_distinct, tuple(group))
+
+
+def _stem(name: str) -> str:
+    """Leave the dicts in which objects and modules keep their attributes out of a name."""
+    return name.removesuffix("__modules").removesuffix("__parameters").removesuffix("_dict")

@@ -1,0 +1,179 @@
+"""Numbers and strings that are known only at run time, such as the result of `.item()`.
+
+Each is a value of the prologue with no guard on it. Python's work on them is done there too, so a
+computation sees them only as inputs. They pose as plain ints, floats and strs.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from thunderlite.capture.reads import Reads
+from thunderlite.capture.size_node import SizeNode
+from thunderlite.capture.unsupported import Unsupported, invoke
+from thunderlite.ir import Namer, NumberProxy, Opaque, Proxy, SizeSymbol, sizes
+
+
+class RuntimeString:
+    def __init__(self, proxy: Proxy, hint: str) -> None:
+        self.proxy = proxy
+        self.hint = hint
+
+
+POSES: dict[type, type] = {
+    torch.SymInt: int,
+    torch.SymFloat: float,
+    torch.SymBool: bool,
+    RuntimeString: str,
+}
+_SEQUENCES = (tuple, list, torch.Size)
+
+_INTEGER_OPERATIONS: dict[Any, Callable[..., Any]] = {int.__neg__: operator.neg}
+for _name in ("add", "sub", "mul", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge"):
+    _INTEGER_OPERATIONS[getattr(int, f"__{_name}__")] = _operation = getattr(operator, _name)
+    if hasattr(int, f"__r{_name}__"):
+        _INTEGER_OPERATIONS[getattr(int, f"__r{_name}__")] = lambda a, b, f=_operation: f(b, a)
+_IDENTITIES = (int.__index__, int.__int__, int.__pos__, int.__trunc__)
+
+
+def has_runtime_value(value: Any) -> bool:
+    kind = type(value)
+    if kind in _SEQUENCES:
+        return any(map(has_runtime_value, value))
+    if kind is slice:
+        return has_runtime_value((value.start, value.stop, value.step))
+    return kind in POSES
+
+
+def map_runtime_values(fn: Callable[[Any], Any], value: Any) -> Any:
+    kind = type(value)
+    if kind in POSES:
+        return fn(value)
+    if not has_runtime_value(value):
+        return value
+    if kind is slice:
+        return slice(*map_runtime_values(fn, (value.start, value.stop, value.step)))
+    return kind([map_runtime_values(fn, item) for item in value])
+
+
+def hint_of(value: Any) -> Any:
+    return value.hint if type(value) is RuntimeString else value.node.hint
+
+
+class RuntimeValues:
+    def __init__(self, reads: Reads, namer: Namer) -> None:
+        self._reads = reads
+        self._prologue = reads.prologue
+        self._namer = namer
+        self.of_symbol: dict[SizeSymbol, NumberProxy] = {}
+        self.hints: dict[Proxy, Any] = {}
+
+    def make(self, hint: Any, template: str, *args: Any, is_size: bool = False) -> Any:
+        """A stand-in for the result of `template`, which is `hint` on this call."""
+        kind = type(hint)
+        if kind is list or kind is tuple:
+            items = self._prologue.unpack("items", template, *args)
+            self._prologue.guard("len({0}) == {1}", items, len(hint))
+            return kind(self.make(item, "{0}[{1}]", items, i) for i, item in enumerate(hint))
+        if kind not in (int, float, str):
+            # A bool has two values, so it is a branch at once.
+            return self._reads.track(hint, "value", template, *args)
+        name = self._namer.numbered({int: "s", float: "f", str: "text"}[kind])
+        symbol = SizeSymbol.make(name, hint, nonnegative=is_size) if kind is int else None
+        proxy = NumberProxy(name, kind, symbol)
+        self._prologue.unpack(proxy, template, *args)
+        self._prologue.guard("type({0}) is {1}", proxy, kind)
+        self.hints[proxy] = hint
+        if kind is str:
+            return RuntimeString(proxy, hint)
+        if symbol is not None:
+            self.of_symbol[symbol] = proxy
+        return self.from_ir(proxy if symbol is None else symbol)
+
+    def from_ir(self, value: Any) -> Any:
+        """The stand-in for a sympy expression or a float's proxy."""
+        if isinstance(value, NumberProxy):
+            return SizeNode(self, value, self.hints[value]).wrapped()
+        if sizes.is_symbolic(value):
+            return SizeNode(self, sizes.plain(value), sizes.hint(value)).wrapped()
+        return value
+
+    def source(self, value: Any) -> Any:
+        """What stands for a stand-in in a prologue."""
+        return value.proxy if type(value) is RuntimeString else self.in_prologue(value.node.expr)
+
+    def in_prologue(self, expr: Any) -> Any:
+        if not sizes.is_symbolic(expr):
+            return expr
+        if expr.is_Symbol:
+            return self.of_symbol[expr]
+        needs = (self.of_symbol[symbol] for symbol in sizes.symbols_in([expr]))
+        return self._prologue.unpack("size", "{0}", expr, *needs)
+
+    def guard(self, expr: Any, value: Any) -> None:
+        if not self._reads.first_time("value of", expr):
+            return
+        if isinstance(expr, Proxy):
+            self._reads.guard_value(expr, value)
+            return
+        if type(value) is bool:
+            condition = expr if value else sympy.Not(expr)
+        else:
+            condition = sympy.Eq(expr, value)
+        needs = (self.of_symbol[symbol] for symbol in sizes.symbols_in([condition]))
+        self._prologue.guard("{0}", sizes.plain(condition), *needs)
+
+    def specialize(self, value: Any) -> Any:
+        """`value` with plain values in place of stand-ins, and guards on them."""
+
+        def plain(x: Any) -> Any:
+            self.guard(x.proxy if type(x) is RuntimeString else x.node.expr, hint_of(x))
+            return hint_of(x)
+
+        return map_runtime_values(plain, value)
+
+    def derive(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a pure function on constants and stand-ins."""
+        if not has_runtime_value((args, tuple(kwargs.values()))):
+            return invoke(fn, args, kwargs)
+        if all(type(arg) in (int, torch.SymInt) for arg in args):
+            if fn in _IDENTITIES:
+                return args[0]
+            if (operation := _INTEGER_OPERATIONS.get(fn)) is not None:
+                result = invoke(operation, args, {})
+                return bool(result) if type(result) is torch.SymBool else result
+
+        def sources(value: Any) -> Any:
+            if type(value) is torch.Size:
+                value = tuple(value)
+            return map_runtime_values(self.source, value)
+
+        named = {key: map_runtime_values(hint_of, arg) for key, arg in kwargs.items()}
+        try:
+            hint = invoke(fn, map_runtime_values(hint_of, args), named)
+        except Exception:
+            # Whether it fails depends on the values.
+            self.specialize((args, tuple(kwargs.values())))
+            raise
+        if hint is NotImplemented:
+            return hint
+        if type(hint) not in (
+            int,
+            float,
+            str,
+            bool,
+            tuple,
+            list,
+            complex,
+            bytes,
+            range,
+            type(None),
+        ):
+            raise Unsupported(f"{fn.__name__} is given a number that comes from a tensor's values")
+        named = {key: sources(arg) for key, arg in kwargs.items()}
+        return self.make(hint, "{0}(*{1}, **{2})", Opaque(fn), tuple(map(sources, args)), named)

@@ -1,0 +1,236 @@
+"""Cuts a capture into segments at the points where Python needs a tensor's values.
+
+At such a point the segment so far runs for real. What it found is an input of the next segment,
+whose prologue guards on as much of it as the program goes on to depend on.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from thunderlite.capture import checks
+from thunderlite.capture.modes import ModeTracker, State
+from thunderlite.capture.reads import Reads
+from thunderlite.capture.runtime_values import RuntimeValues
+from thunderlite.capture.tensors import Tensors
+from thunderlite.capture.traced_tensor import Memory
+from thunderlite.capture.unsupported import Interrupted, Unsupported
+from thunderlite.ir import (
+    BoundSymbol,
+    Namer,
+    NumberProxy,
+    Opaque,
+    Provenance,
+    Proxy,
+    Tag,
+    TensorProxy,
+    Trace,
+    sizes,
+    trees,
+)
+
+MAX_SEGMENTS = 512
+MAX_OPERATORS = 500_000
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The traces of one stretch of a program.
+
+    The prologue returns `(inputs, objects, at_risk)`. The computation takes what the segment before
+    it carried over, then `inputs`. The last one's results go to `epilogue(results, objects)`; any
+    other returns what it carries over, then what it found. `at_risk` are the tensors and random
+    generators that must be put back if the call ends up running eagerly after all.
+    """
+
+    prologue: Trace
+    computation: Trace
+    epilogue: Trace | None
+    # The numbers of the tensors that it carries over.
+    carried: tuple[int, ...]
+    may_raise: bool
+    # Whether the program has a handler for what it may raise.
+    in_try: bool
+
+
+class Runner(Protocol):
+    """Runs the segments of the call that is being captured."""
+
+    def finished(self, position: int) -> tuple[tuple[int, ...], Any] | None:
+        """What a segment carried over and found, if it ran before this capture began."""
+
+    def run(self, segment: Segment, inputs: Sequence[Any], at_risk: Sequence[Any]) -> Any:
+        """Compile and run a segment, and return what it found."""
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
+class SegmentBuilder:
+    def __init__(
+        self,
+        reads: Reads,
+        tensors: Tensors,
+        values: RuntimeValues,
+        modes: ModeTracker,
+        namer: Namer,
+        runner: Runner,
+    ) -> None:
+        self._reads, self._tensors, self._values = reads, tensors, values
+        self._modes, self._namer, self._runner = modes, namer, runner
+        self._position = 0
+        self._operators = 0
+        self._carried: dict[Proxy, Memory] = {}
+        self._begin(modes.snapshot())
+
+    def _begin(self, state: State) -> None:
+        self._started = time.perf_counter()
+        self.statements: list[BoundSymbol] = self._modes.entering(state)
+        # Inputs that belong in the signature whether or not they are used.
+        self.wanted: list[TensorProxy] = []
+        self.written: set[Memory] = set()
+        self.generators: list[Any] = []
+        self.in_try = False
+        self._inference_flags: set[bool] = set()
+
+    def note(self, operator: BoundSymbol) -> None:
+        """Learn of an operator, which may yet end up inside a call."""
+        self._operators += 1
+        if self._operators > MAX_OPERATORS:
+            raise Unsupported(f"the function runs more than {MAX_OPERATORS:,} operators")
+        self._inference_flags.add(self._modes.inference)
+        if Tag.RANDOM in operator.tags:
+            tensors = (t for t in (*operator.inputs, *operator.outputs) if type(t) is TensorProxy)
+            self.generators += map(_default_generator, {t.device for t in tensors})
+            self.generators += (g for g in operator.flat_args if isinstance(g, torch.Generator))
+
+    def find(self, statement: BoundSymbol, state: State) -> tuple[Any, Proxy]:
+        """End the segment with `statement`, and run it. Returns the result and its source."""
+        if self._position >= MAX_SEGMENTS:
+            raise Unsupported(
+                f"one call needs the values of tensors more than {MAX_SEGMENTS} times"
+            )
+        result = Proxy(self._namer.numbered("found"))
+        self.statements.append(statement.replace(output=result))
+        live = dict(self._tensors.live)
+        finished = self._runner.finished(self._position)
+        if finished is None:
+            unique = {s.proxy: n for n, s in live.items() if s.proxy not in self._tensors.externals}
+            numbers = tuple(unique.values())
+            outputs = (*(live[n].proxy for n in numbers), result)
+            segment, inputs, at_risk = self._build(outputs, state, numbers)
+            try:
+                with self._modes.as_caller():
+                    value = self._runner.run(segment, inputs, at_risk)
+            except Exception as error:
+                raise Interrupted(error) from None
+        else:
+            numbers, value = finished
+            self._reads.prologue.cut(())
+        # A tensor that only awaited the garbage collector the first time may be gone by now.
+        self._carried = dict(
+            (live[n].proxy, live[n].memory) if n in live else (Proxy("unused"), Memory())
+            for n in numbers
+        )
+        prologue = self._reads.prologue
+        source = prologue.unpack(result.name, "{0}[{1}]", prologue.inputs[3], self._position)
+        self._position += 1
+        self._begin(state)
+        return value, source
+
+    def finish(self, results: Any, objects: tuple[Any, ...], epilogue: Trace) -> Segment:
+        return self._build(results, self._modes.snapshot(), (), objects, epilogue)[0]
+
+    def give_up(self) -> Trace:
+        """A prologue that holds for the calls whose capture would stop at the same point."""
+        return self._reads.prologue.cut(((), (), ()))
+
+    def _build(
+        self,
+        output: Any,
+        state: State,
+        carried: tuple[int, ...],
+        objects: tuple[Any, ...] = (),
+        epilogue: Trace | None = None,
+    ) -> tuple[Segment, list[Any], list[Any]]:
+        statements = (*self.statements, *self._modes.leaving(state))
+        externals = self._inputs(statements, output)
+        sources = [
+            self._tensors.externals[p].source if type(p) is TensorProxy else p for p in externals
+        ]
+        values = [
+            self._tensors.externals[p].value if type(p) is TensorProxy else self._values.hints[p]
+            for p in externals
+        ]
+        may_raise = any(Tag.MAY_RAISE in s.tags for s in statements)
+        changed = [t.slot.real for t in self._tensors.callers() if t.slot.memory in self.written]
+        generators = list({id(g): g for g in self.generators}.values())
+        at_risk = [*changed, *generators] if may_raise or epilogue is None else []
+        risk_sources = [
+            self._reads.source(x) if self._reads.is_tracked(x) else Opaque(x) for x in at_risk
+        ]
+        inputs = (*self._carried, *externals)
+        shared = self._shared_inputs(inputs)
+        self._reads.guard_distinctness()
+        prologue = self._reads.prologue.cut((tuple(sources), objects, tuple(risk_sources)))
+        provenance = Provenance("Capture", time.perf_counter() - self._started)
+        in_inference = self._inference_flags == {True} and not self._modes.caller_inference
+        computation = Trace(
+            "computation",
+            inputs,
+            statements,
+            output,
+            provenance,
+            shared,
+            self._modes.of_caller,
+            ("torch.inference_mode()",) if in_inference else (),
+        )
+        prologue = prologue.replace(provenance=provenance)
+        epilogue = epilogue and epilogue.replace(provenance=provenance)
+        segment = Segment(prologue, computation, epilogue, carried, may_raise, self.in_try)
+        return segment, values, at_risk
+
+    def _inputs(self, statements: Sequence[BoundSymbol], output: Any) -> list[Any]:
+        """The tensors, and then the numbers, that the prologue must supply."""
+        used = {p: None for s in statements for p in s.inputs}
+        used = dict.fromkeys([*self.wanted, *used, *trees.proxies_in(output)])
+        inputs: list[Any] = [p for p in used if p in self._tensors.externals]
+        if self._values.hints:
+            operators = [op for s in statements for op in (s, *s.subsymbols)]
+            arguments = [x for op in operators for x in op.flat_args]
+            tensors = [*self._carried, *inputs, *(p for op in operators for p in op.outputs)]
+            metas = [t.meta for t in tensors if isinstance(t, TensorProxy)]
+            mentioned = [*arguments, *(n for m in metas for n in (*m.shape, *m.strides, m.offset))]
+            inputs += (self._values.of_symbol[s] for s in sizes.symbols_in(mentioned))
+            inputs += {x: None for x in arguments if type(x) is NumberProxy and x not in inputs}
+        return inputs
+
+    def _shared_inputs(self, inputs: Sequence[Proxy]) -> tuple[tuple[TensorProxy, ...], ...]:
+        """Group the inputs by memory. Overlap among the caller's tensors matters once one changes."""
+        callers = [t.slot for t in self._tensors.callers()]
+        merged: dict[Memory, Memory] = {}
+        written = tuple(i for i, slot in enumerate(callers) if slot.memory in self.written)
+        if written and len(callers) > 1:
+            externals = [self._tensors.externals[slot.proxy] for slot in callers]
+            groups = checks.overlapping([e.value for e in externals], written)
+            sources = tuple(e.source for e in externals)
+            self._reads.prologue.guard(
+                "{0}({1}, {2}) == {3}", checks.overlapping, sources, written, groups
+            )
+            merged = {
+                callers[i].memory: callers[group[0]].memory for group in groups for i in group
+            }
+        by_memory: dict[Memory, list[TensorProxy]] = {}
+        for proxy in inputs:
+            if isinstance(proxy, TensorProxy):
+                memory = self._carried.get(proxy) or self._tensors.externals[proxy].memory
+                by_memory.setdefault(merged.get(memory, memory), []).append(proxy)
+        return tuple(tuple(group) for group in by_memory.values() if len(group) > 1)

@@ -1,0 +1,119 @@
+"""One capture, from the arguments to the last segment. It leaves the user's objects as they were."""
+
+from __future__ import annotations
+
+import contextvars
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thunderlite.capture import checks, frames
+from thunderlite.capture.epilogue import EpilogueBuilder
+from thunderlite.capture.host import CaptureHost
+from thunderlite.capture.segments import Runner, Segment
+from thunderlite.capture.unsupported import Interrupted, NeedsGradients, Unsupported, is_our_fault
+from thunderlite.interpreter import MISSING, Abort
+from thunderlite.ir import Opaque, SourceLine, Trace
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A call that could not be captured."""
+
+    cause: str
+    advice: str = ""
+    source: SourceLine | None = None
+    # Holds for the calls that would fail in the same way.
+    prologue: Trace | None = None
+    needs_gradients: bool = False
+    # What the program raised, if that is the cause. Eager most likely raises it too.
+    error: BaseException | None = None
+
+
+def capture(
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], runner: Runner
+) -> Segment | Failure:
+    """Returns the last segment of the call. `runner` has been given all those before it."""
+    state = checks.torch_state()
+    host = CaptureHost(runner)
+    try:
+        with host.modes.capturing():
+            _guard_torch_state(host, state)
+            _track_arguments(host, fn, args, kwargs)
+            return _finish(host, host.vm.call(fn, args, kwargs))
+    except Interrupted as interruption:
+        escaped = interruption.error
+    except Abort as abort:
+        return Failure(
+            str(abort),
+            getattr(abort, "advice", ""),
+            frames.users_line(getattr(abort, "stack", ())) or _definition_of(fn),
+            host.segments.give_up(),
+            needs_gradients=isinstance(abort, NeedsGradients),
+        )
+    except (Exception, SystemExit) as error:
+        owner = "thunderlite itself" if is_our_fault(error) else "the program"
+        cause = f"{owner} raised {type(error).__name__} during capture: {error}"
+        source = frames.users_line(host.vm.raised_at(error)) or _definition_of(fn)
+        return Failure(cause, "", source, host.segments.give_up(), error=error)
+    finally:
+        for token in reversed(host.tokens):
+            token.var.reset(token)
+        host.journal.rollback()
+    raise escaped
+
+
+def _code_of(fn: Any) -> tuple[types.CodeType | None, int]:
+    """The code that a call most likely starts in, and how many parameters are already bound."""
+    if isinstance(fn, torch.nn.Module):
+        fn = types.MethodType(type(fn).forward, fn)
+    bound = isinstance(fn, types.MethodType)
+    fn = fn.__func__ if bound else fn
+    while isinstance(fn, types.FunctionType) and "__wrapped__" in vars(fn):
+        fn = vars(fn)["__wrapped__"]
+    return fn.__code__ if isinstance(fn, types.FunctionType) else None, bound
+
+
+def _definition_of(fn: Any) -> SourceLine | None:
+    code, _ = _code_of(fn)
+    return code and SourceLine(code.co_filename, code.co_firstlineno, code.co_name)
+
+
+def _guard_torch_state(host: CaptureHost, state: tuple[Any, ...]) -> None:
+    host.reads.prologue.guard("{0}() == {1}", checks.torch_state, Opaque(state))
+    function_modes, is_transformed = state[-1]
+    if is_transformed or None in (function_modes or ()):
+        raise Unsupported("the call is made under a torch mode, a tracer or a torch.func transform")
+
+
+def _track_arguments(
+    host: CaptureHost, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    reads, prologue = host.reads, host.reads.prologue
+    fn_source, args_source, kwargs_source, _ = prologue.inputs
+    prologue.guard(
+        "len({0}) == {1} and list({2}) == {3}", args_source, len(args), kwargs_source, list(kwargs)
+    )
+    code, bound = _code_of(fn)
+    names = code.co_varnames[bound : code.co_argcount] if code else ()
+    reads.track(fn, "self" if isinstance(fn, torch.nn.Module) else "function", "{0}", fn_source)
+    for i, arg in enumerate(args):
+        reads.track(arg, names[i] if i < len(names) else f"arg{i}", "{0}[{1}]", args_source, i)
+    for name, arg in kwargs.items():
+        reads.track(arg, name, "{0}[{1}]", kwargs_source, name)
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, torch.Tensor):
+            host.segments.wanted.append(host.tensors.traced(arg).slot.proxy)
+
+
+def _finish(host: CaptureHost, result: Any) -> Segment:
+    if host.vm.unfinished_generators():
+        raise Unsupported("a generator is left suspended inside a try or a with")
+    for variable in dict.fromkeys(token.var for token in host.tokens):
+        host.journal.record_call(contextvars.ContextVar.set, (variable, variable.get(MISSING)), {})
+    if (grad_enabled := host.modes.grad_mode_left()) is not None:
+        host.journal.record_call(torch.set_grad_enabled, (grad_enabled,), {})
+    builder = EpilogueBuilder(host.reads, host.tensors, host.values, host.made_classes)
+    return host.segments.finish(*builder.build(host.journal.effects, result))

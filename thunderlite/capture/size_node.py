@@ -1,0 +1,201 @@
+"""The node behind the `torch.SymInt`, `SymFloat` and `SymBool` that PyTorch sees during capture.
+
+Every value has a hint, so any question has an answer. Giving it adds a guard.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import sympy
+import torch
+
+from thunderlite.ir import Proxy, sizes
+
+if TYPE_CHECKING:
+    from thunderlite.capture.runtime_values import RuntimeValues
+
+_WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+
+
+def _exact(fn: Callable[..., Any], symbolic: Callable[..., Any] | None = None) -> Any:
+    """An operation that sympy does exactly on ints and bools. Floats go the way of `_derived`."""
+
+    def method(*nodes: SizeNode) -> SizeNode:
+        if any(type(node.hint) is float for node in nodes):
+            return _derived(fn)(*nodes)
+        expr = (symbolic or fn)(*(sympy.sympify(node.expr) for node in nodes))
+        return SizeNode(nodes[0].values, sizes.plain(expr), fn(*(node.hint for node in nodes)))
+
+    return method
+
+
+def _derived(fn: Callable[..., Any]) -> Any:
+    """An operation that the prologue does in plain Python."""
+
+    def method(*nodes: SizeNode) -> SizeNode:
+        result = nodes[0].values.derive(fn, tuple(node.wrapped() for node in nodes), {})
+        return getattr(result, "node", None) or nodes[0].constant(result)
+
+    return method
+
+
+def _is_dense(shape: list[Any], strides: list[Any], order: list[int]) -> bool:
+    """Whether the dimensions, innermost first, are packed. The comparisons guard."""
+    if any(size == 0 for size in shape):
+        return True
+    expected = 1
+    for dim in order:
+        if strides[dim] != expected and shape[dim] != 1:
+            return False
+        expected = expected * shape[dim]
+    return True
+
+
+def _layout_test(order: Callable[[list[Any]], list[int] | None], by_strides: bool = False) -> Any:
+    def method(self: SizeNode, shape: list[SizeNode], strides: list[SizeNode]) -> SizeNode:
+        lengths, steps = [n.wrapped() for n in shape], [n.wrapped() for n in strides]
+        dims = order([n.hint for n in strides])
+        dense = dims is not None and _is_dense(lengths, steps, dims)
+        if dense and by_strides:
+            dense = not _is_dense(lengths, steps, list(range(len(shape)))[::-1])
+        return self.constant(dense)
+
+    return method
+
+
+def _channels_last(rank: int) -> Callable[[list[Any]], list[int] | None]:
+    return lambda strides: [1, *range(rank - 1, 1, -1), 0] if len(strides) == rank else None
+
+
+class SizeNode:
+    """`expr` is a constant, a sympy expression for an int or a bool, or a float's proxy."""
+
+    shape_env = None
+
+    def __init__(self, values: RuntimeValues, expr: Any, hint: Any) -> None:
+        self.values = values
+        self.expr = expr
+        self.hint = hint
+        self.pytype = type(hint)
+
+    def wrapped(self) -> Any:
+        return self.hint if self.is_constant() else _WRAPPERS[self.pytype](self)
+
+    def constant(self, value: Any) -> SizeNode:
+        return SizeNode(self.values, value, value)
+
+    wrap_int = wrap_float = wrap_bool = constant
+
+    def is_constant(self) -> bool:
+        return not (sizes.is_symbolic(self.expr) or isinstance(self.expr, Proxy))
+
+    def is_symbolic(self) -> bool:
+        return not self.is_constant()
+
+    def is_int(self) -> bool:
+        return self.pytype is int
+
+    def is_float(self) -> bool:
+        return self.pytype is float
+
+    def is_bool(self) -> bool:
+        return self.pytype is bool
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def nested_int(self) -> None:
+        return None
+
+    def has_hint(self) -> bool:
+        return True
+
+    def require_hint(self, fallback: Any = None) -> Any:
+        return self.hint
+
+    def maybe_as_int(self) -> Any:
+        return self.hint if self.is_constant() else None
+
+    maybe_as_float = maybe_as_bool = maybe_as_int
+
+    def clone(self) -> SizeNode:
+        return self
+
+    def str(self) -> Any:
+        return self.expr.name if isinstance(self.expr, Proxy) else sizes.to_python(self.expr)
+
+    __str__ = __repr__ = _graph_repr = str
+
+    def specialize(self, *location: Any) -> Any:
+        if not self.is_constant():
+            self.values.guard(self.expr, self.hint)
+        return self.hint
+
+    guard_int = guard_float = guard_bool = int_ = bool_ = specialize
+    expect_true = expect_size = guard_size_oblivious = guard_or_false = guard_or_true = specialize
+
+    def statically_known_true(self, *location: Any) -> bool:
+        return self.is_constant() and bool(self.hint)
+
+    def sym_ite(self, then: SizeNode, otherwise: SizeNode) -> SizeNode:
+        return then if self.specialize() else otherwise
+
+    def sym_sum(self, nodes: list[SizeNode]) -> SizeNode:
+        total = self.constant(0)
+        for node in nodes:
+            total = total.add(node)
+        return total
+
+    def _divide(self, other: SizeNode, divide: Any) -> SizeNode:
+        other.ne(other.constant(0)).specialize()
+        return divide(self, other)
+
+    def floordiv(self, other: SizeNode) -> SizeNode:
+        return self._divide(other, _exact(operator.floordiv, sizes.FloorDiv))
+
+    def mod(self, other: SizeNode) -> SizeNode:
+        return self._divide(other, _exact(operator.mod, sizes.Mod))
+
+    # Choosing a side costs a guard, and keeps sizes free of Max and Min, which sympy can't simplify.
+    def sym_max(self, other: SizeNode) -> SizeNode:
+        return self.ge(other).sym_ite(self, other)
+
+    def sym_min(self, other: SizeNode) -> SizeNode:
+        return self.le(other).sym_ite(self, other)
+
+    int_floordiv = floordiv
+    add = _exact(operator.add)
+    sub = _exact(operator.sub)
+    mul = _exact(operator.mul)
+    neg = _exact(operator.neg)
+    pos = _exact(operator.pos)
+    eq = _exact(operator.eq, sympy.Eq)
+    ne = _exact(operator.ne, sympy.Ne)
+    lt = _exact(operator.lt)
+    le = _exact(operator.le)
+    gt = _exact(operator.gt)
+    ge = _exact(operator.ge)
+    sym_and = and_ = _exact(operator.and_, sympy.And)
+    sym_or = or_ = _exact(operator.or_, sympy.Or)
+    sym_not = _exact(operator.not_, sympy.Not)
+    truediv = int_truediv = float_truediv = _derived(operator.truediv)
+    pow = float_pow = pow_by_natural = _derived(operator.pow)
+    abs = _derived(operator.abs)
+    ceil = _derived(math.ceil)
+    floor = _derived(math.floor)
+    trunc = sym_int = _derived(math.trunc)
+    sym_float = _derived(float)
+    sym_sqrt = _derived(math.sqrt)
+
+    is_contiguous = _layout_test(lambda strides: list(range(len(strides)))[::-1])
+    is_channels_last_contiguous_2d = _layout_test(_channels_last(4))
+    is_channels_last_contiguous_3d = _layout_test(_channels_last(5))
+    is_channels_last_strides_2d = _layout_test(_channels_last(4), by_strides=True)
+    is_channels_last_strides_3d = _layout_test(_channels_last(5), by_strides=True)
+    is_non_overlapping_and_dense = _layout_test(
+        lambda strides: sorted(range(len(strides)), key=strides.__getitem__)
+    )

@@ -1,0 +1,41 @@
+"""The attributes of tensors that C code keeps, such as `shape`, `T` and `grad`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlite.capture.traced_tensor import TracedTensor
+from thunderlite.capture.unsupported import NeedsGradients, Unsupported, invoke
+from thunderlite.interpreter import MISSING
+from thunderlite.ops import torch_calls
+
+if TYPE_CHECKING:
+    from thunderlite.capture.host import CaptureHost
+
+
+def read(host: CaptureHost, tensor: torch.Tensor, descriptor: Any) -> Any:
+    name = descriptor.__name__
+    if name in torch_calls.VIEW_PROPERTIES:
+        return host.calls.read_view(tensor, name)
+    traced = host.tensors.traced(tensor)
+    if name in torch_calls.METADATA_QUERIES:
+        return invoke(descriptor.__get__, (traced,), {})
+    if name not in ("grad", "grad_fn", "is_leaf"):
+        raise Unsupported(f"Tensor.{name} is read")
+    if type(tensor) is TracedTensor:
+        # No tensor that capture makes takes part in autograd.
+        return True if name == "is_leaf" else None
+    if name == "grad_fn" and tensor.grad_fn is not None:
+        raise NeedsGradients("Tensor.grad_fn")
+    return host.reads.field(tensor, descriptor)
+
+
+def write(host: CaptureHost, tensor: torch.Tensor, descriptor: Any, value: Any) -> None:
+    name = descriptor.__name__
+    if name == "requires_grad" and value is host.tensors.traced(tensor).requires_grad:
+        return
+    if name == "requires_grad" and value is not MISSING and value:
+        raise NeedsGradients("Setting requires_grad")
+    raise Unsupported(f"Tensor.{name} is set")

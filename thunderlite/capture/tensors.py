@@ -1,0 +1,147 @@
+"""Makes traced tensors: for results, and for real tensors, whose metadata it guards."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from thunderlite import torch_internals as internals
+from thunderlite.capture import checks
+from thunderlite.capture.reads import Reads
+from thunderlite.capture.runtime_values import RuntimeValues
+from thunderlite.capture.traced_tensor import Memory, Slot, TracedTensor
+from thunderlite.capture.unsupported import Unsupported
+from thunderlite.ir import Namer, Opaque, Proxy, TensorMeta, TensorProxy, sizes
+from thunderlite.ops import metadata
+from thunderlite.ops.metadata import to_ir
+
+_SAME_METADATA = (
+    "{0}.layout is torch.strided and {0}.dtype is {1} and {0}.device == {2} "
+    "and {0}.requires_grad is {3} and not {0}.is_neg()"
+)
+
+
+class External(NamedTuple):
+    """A real tensor that a prologue hands to a computation."""
+
+    source: Proxy
+    value: torch.Tensor
+    memory: Memory
+
+
+def _refuse_unusual(tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise Unsupported(f"{type(tensor).__name__} is a subclass of torch.Tensor")
+    unusual = {
+        "nested": tensor.is_nested,
+        "quantized": tensor.is_quantized,
+        str(tensor.layout).removeprefix("torch."): tensor.layout != torch.strided,
+        tensor.device.type: tensor.device.type not in ("cpu", "cuda"),
+        "lazily negated": tensor.is_neg(),
+    }
+    for kind, holds in unusual.items():
+        if holds:
+            raise Unsupported(f"a {kind} tensor is used")
+
+
+class Tensors:
+    def __init__(self, reads: Reads, values: RuntimeValues, namer: Namer) -> None:
+        self._reads = reads
+        self._values = values
+        self._namer = namer
+        self._numbers = itertools.count()
+        self._devices: dict[torch.device, Opaque] = {}
+        self._by_real: dict[int, TracedTensor] = {}
+        self.live: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
+        self.externals: dict[TensorProxy, External] = {}
+
+    def new_proxy(self, meta: TensorMeta) -> TensorProxy:
+        return TensorProxy(self._namer.numbered(), meta)
+
+    def new(self, proxy: TensorProxy, memory: Memory) -> TracedTensor:
+        meta = metadata.with_stand_ins(proxy.meta, self._values.from_ir)
+        tensor = internals.make_wrapper(TracedTensor, meta, proxy.requires_grad)
+        tensor.slot = slot = Slot(next(self._numbers), proxy, memory)
+        self.live[slot.number] = slot
+        return tensor
+
+    def rebind(self, tensor: TracedTensor, other: TracedTensor) -> None:
+        """Make `tensor` what `other` is, as `squeeze_` and `resize_` do."""
+        if tensor.slot.real is not None:
+            raise Unsupported("the shape or the strides of an input are changed in place")
+        internals.copy_metadata(tensor, other)
+        tensor.slot.proxy, tensor.slot.memory = other.slot.proxy, other.slot.memory
+
+    def callers(self) -> list[TracedTensor]:
+        """Those that stand for the caller's tensors."""
+        return list(self._by_real.values())
+
+    def known(self, tensor: torch.Tensor) -> TracedTensor | None:
+        return tensor if type(tensor) is TracedTensor else self._by_real.get(id(tensor))
+
+    def traced(self, tensor: torch.Tensor) -> TracedTensor:
+        if (known := self.known(tensor)) is not None:
+            return known
+        if not self._reads.is_tracked(tensor):
+            raise Unsupported("a tensor comes from C code that thunderlite can't follow")
+        source = self._reads.source(tensor)
+        meta = self._guard_metadata(source, tensor)
+        self._reads.prologue.guard(
+            "{0}.shape == {1} and {0}.stride() == {2}", source, meta.shape, meta.strides
+        )
+        proxy = TensorProxy(source.name, meta, tensor.requires_grad)
+        external = self.externals[proxy] = External(source, tensor, Memory())
+        traced = self._by_real[id(tensor)] = self.new(proxy, external.memory)
+        traced.slot.real = tensor
+        return traced
+
+    def found(self, tensor: torch.Tensor, source: Proxy, dynamic_dim: int | None) -> TracedTensor:
+        """Trace the real result of an operator. One size of it may differ from call to call."""
+        meta = self._guard_metadata(source, tensor)
+        if dynamic_dim is not None:
+            shape = list(meta.shape)
+            size = self._values.make(
+                shape[dynamic_dim], "{0}.shape[{1}]", source, dynamic_dim, is_size=True
+            )
+            shape[dynamic_dim] = to_ir(size)
+            order = sorted(range(tensor.ndim), key=lambda d: -meta.strides[d])
+            packed = sizes.contiguous_strides([shape[d] for d in order])
+            strides = tuple(packed[order.index(d)] for d in range(tensor.ndim))
+            meta = meta._replace(shape=tuple(shape), strides=strides)
+        layout = [tuple(map(self._values.in_prologue, part)) for part in meta[:2]]
+        self._reads.prologue.guard("{0}({1}, {2}, {3})", checks.has_layout, source, *layout)
+        proxy = self.new_proxy(meta)
+        external = self.externals[proxy] = External(source, tensor, Memory())
+        return self.new(proxy, external.memory)
+
+    def _guard_metadata(self, source: Proxy, tensor: torch.Tensor) -> TensorMeta:
+        try:
+            _refuse_unusual(tensor)
+        except Unsupported:
+            # So that the decision to run eagerly is not reused for an ordinary tensor.
+            self._reads.prologue.guard("{0}({1})", _is_unusual, source)
+            raise
+        device = self._devices.setdefault(tensor.device, Opaque(tensor.device))
+        guard = self._reads.prologue.guard
+        guard(_SAME_METADATA, source, tensor.dtype, device, tensor.requires_grad)
+        if tensor.is_complex():
+            guard("{0}.is_conj() is {1}", source, tensor.is_conj())
+        return metadata.meta_of(tensor)
+
+    def guard_offsets(self) -> None:
+        """Storage offsets matter to few programs, so they are guarded only on request."""
+        for proxy, (source, _, _) in self.externals.items():
+            if self._reads.first_time("offset", source):
+                offset = proxy.meta.offset
+                self._reads.prologue.guard("{0}.storage_offset() == {1}", source, offset)
+
+
+def _is_unusual(tensor: Any) -> bool:
+    try:
+        _refuse_unusual(tensor)
+    except Unsupported:
+        return True
+    return False

@@ -1,0 +1,46 @@
+"""The tensors that a program handles while it is captured."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thunderlite import torch_internals as internals
+from thunderlite.capture.unsupported import Unsupported
+from thunderlite.ir import TensorProxy
+
+
+@dataclass(eq=False)
+class Memory:
+    """What a tensor and its views share."""
+
+    # Whether its values follow from the program alone, so that capture can work them out.
+    is_constant: bool = False
+
+
+@dataclass(eq=False)
+class Slot:
+    """The state of one traced tensor. It lives exactly as long, which tells what is still in use."""
+
+    number: int
+    proxy: TensorProxy
+    memory: Memory
+    # The caller's tensor that this one stands for, if any.
+    real: torch.Tensor | None = None
+
+
+class TracedTensor(torch.Tensor):
+    """Has metadata and no values. The recorder's dispatch mode handles every operator on it."""
+
+    __slots__ = ("slot",)
+    slot: Slot
+    __torch_function__ = internals.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise Unsupported(f"C code that thunderlite can't follow runs {op}")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"TracedTensor({self.slot.proxy!r})"

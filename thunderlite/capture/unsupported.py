@@ -1,0 +1,46 @@
+"""Why a capture stops, and whose fault an error is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from thunderlite.interpreter import Abort
+
+
+class Unsupported(Abort):
+    """The program does something that a trace can't hold."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause)
+        self.advice = advice
+
+
+class NeedsGradients(Unsupported):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} needs gradients, and thunderlite compiles only inference",
+            "Call it under torch.no_grad()",
+        )
+
+
+class Interrupted(Abort):
+    """Carries an error that is not the program's past the program's handlers."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def invoke(fn: Any, args: Any, kwargs: Any) -> Any:
+    """Make a call for the program. What it raises is the program's to handle."""
+    return fn(*args, **kwargs)
+
+
+def is_our_fault(error: BaseException) -> bool:
+    """Whether an error arose in capture's own code. The program must never get to swallow that."""
+    entry = error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        entry = entry.tb_next
+    if entry is None or entry.tb_frame.f_code is invoke.__code__:
+        return False
+    module = entry.tb_frame.f_globals.get("__name__", "")
+    return bool(module.startswith(("thunderlite.capture", "thunderlite.ir", "thunderlite.ops")))

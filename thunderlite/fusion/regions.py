@@ -1,0 +1,266 @@
+"""Groups the statements that fusion executors claimed into regions, by the flow of data.
+
+Each statement gets a level, which rises across every dependency that one region can't hold, such
+as a library call. Statements of one level can't form a cycle, so they make a region. Views belong
+to no level: every region that needs one gets a copy, and PyTorch takes those that others need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from thunderlite.ir import (
+    Aliases,
+    BoundSymbol,
+    NumberProxy,
+    Proxy,
+    Tag,
+    TensorProxy,
+    Trace,
+    order_constraints,
+    sizes,
+)
+from thunderlite.ir.aliases import dependencies_first
+
+# A region needs all its inputs and outputs in memory at once. Programs that work in chunks to save
+# memory would lose that, so regions stop growing sideways at this many bytes of intermediates.
+MEMORY_BUDGET = 256 << 20
+# However large they are, a region may always wait for this many results of library calls.
+_FEW_INPUTS = 6
+
+
+class Region(NamedTuple):
+    executor: str
+    trace: Trace
+
+
+@dataclass(eq=False)
+class _Node:
+    position: int
+    bsym: BoundSymbol
+    # Who fuses it, and on which device. None for a statement that runs alone.
+    kind: Hashable
+    # For each node that must come first, whether one region could hold both.
+    needs: dict[_Node, bool] = field(default_factory=dict)
+    users: dict[_Node, bool] = field(default_factory=dict)
+    level: int = 0
+
+    def nbytes(self) -> int:
+        return sum(p.nbytes() for p in self.bsym.outputs if isinstance(p, TensorProxy))
+
+
+def _bytes_awaited(group: Collection[_Node]) -> int:
+    return sum(n.nbytes() for n in {n for node in group for n in node.needs}.difference(group))
+
+
+def _bytes_exported(group: Collection[_Node]) -> int:
+    members = set(group)
+    return sum(node.nbytes() for node in group if not members.issuperset(node.users))
+
+
+def _assign_levels(nodes: list[_Node]) -> None:
+    awaited: dict[int, set[_Node]] = {}
+    totals: dict[int, int] = {}
+    for node in nodes:
+        node.level = max((n.level + (not soft) for n, soft in node.needs.items()), default=0)
+        calls = {n for n in node.needs if n.kind is None}
+        if node.kind is None or not calls:
+            continue
+        while (
+            len(held := awaited.setdefault(node.level, set())) >= _FEW_INPUTS
+            and totals[node.level] > MEMORY_BUDGET
+            and not calls <= held
+        ):
+            node.level += 1
+        totals[node.level] = totals.get(node.level, 0) + sum(n.nbytes() for n in calls - held)
+        held |= calls
+
+
+def _components(nodes: list[_Node]) -> list[list[_Node]]:
+    """The connected parts of each level, in program order."""
+
+    def neighbours(node: _Node) -> Iterable[_Node]:
+        return (n for n in (*node.needs, *node.users) if n.level == node.level)
+
+    seen: set[_Node] = set()
+    found = []
+    for node in nodes:
+        if node.kind is not None and node not in seen:
+            found.append(dependencies_first([node], neighbours))
+            seen.update(found[-1])
+    return found
+
+
+def _sink(nodes: list[_Node]) -> None:
+    """Delay work that makes more than it holds, such as a cast of a weight, until it is used."""
+    for component in sorted(_components(nodes), key=lambda c: -c[0].level):
+        members = set(component)
+        limits = [
+            user.level - (not soft)
+            for node in component
+            for user, soft in node.users.items()
+            if user not in members
+        ]
+        if limits and _bytes_awaited(component) < _bytes_exported(component):
+            for node in component:
+                node.level = min(limits)
+
+
+def _merge_neighbours(nodes: list[_Node]) -> list[list[_Node]]:
+    """Join components that follow one another by level, unless a library call lies between them."""
+    components = sorted(_components(nodes), key=lambda c: c[0].level)
+    # Sets of components as bits: all that a node depends on, and those that it can't be fused with.
+    ancestors: dict[_Node, tuple[int, int]] = {}
+    bits = {node: 1 << i for i, component in enumerate(components) for node in component}
+    units = [*components, *([node] for node in nodes if node.kind is None)]
+    for unit in sorted(units, key=lambda u: u[0].level):
+        reached = blocked = 0
+        for node in unit:
+            for need, soft in node.needs.items():
+                if need.level < node.level:
+                    inherited = ancestors[need][0] | bits.get(need, 0)
+                    reached |= inherited
+                    blocked |= ancestors[need][1] if soft else inherited
+        ancestors.update(dict.fromkeys(unit, (reached, blocked)))
+
+    groups: list[list[_Node]] = []
+    group_bits = group_bytes = 0
+    for component in components:
+        first = component[0]
+        held = _bytes_awaited(component) + _bytes_exported(component)
+        fits = groups and groups[-1][0].kind == first.kind and group_bytes + held <= MEMORY_BUDGET
+        if not fits or ancestors[first][1] & group_bits:
+            groups.append([])
+            group_bits = group_bytes = 0
+        groups[-1] += component
+        group_bits |= bits[first]
+        group_bytes += held
+    return [sorted(group, key=lambda node: node.position) for group in groups]
+
+
+class _Partition:
+    def __init__(
+        self, trace: Trace, fusers: Collection[str], absorbs: Callable[[str, BoundSymbol], bool]
+    ) -> None:
+        self.trace, self.fusers, self.absorbs = trace, fusers, absorbs
+        self.aliases = Aliases(trace)
+        self.views = {p: b for b in trace.bound_symbols if _is_plain_view(b) for p in b.outputs}
+        self.sizes = {p.symbol: p for p in trace.inputs if isinstance(p, NumberProxy)}
+
+    def nodes(self) -> list[_Node]:
+        nodes: dict[int, _Node] = {}
+        producer: dict[Proxy, _Node] = {}
+        constraints = order_constraints(self.trace, self.aliases)
+        for i, bsym in enumerate(self.trace.bound_symbols):
+            if _is_plain_view(bsym):
+                continue
+            tensors = (t for t in (*bsym.outputs, *bsym.inputs) if isinstance(t, TensorProxy))
+            kind = (bsym.executor, next(tensors).device) if bsym.executor in self.fusers else None
+            node = nodes[i] = _Node(i, bsym, kind)
+            edges = [(nodes[j], not hard) for j, hard in constraints[i].items() if j in nodes]
+            written = self.aliases.written_by(bsym)
+            for p in bsym.inputs:
+                # A region writes only to its inputs.
+                soft = kind is not None and self.aliases.storage(p) not in written
+                while p in self.views:
+                    soft = soft and self.absorbs(str(bsym.executor), self.views[p])
+                    p = self.views[p].inputs[0]
+                if p in producer:
+                    edges.append((producer[p], soft))
+            for need, soft in edges:
+                soft = (
+                    soft and kind is not None and need.kind == kind and node.needs.get(need, True)
+                )
+                node.needs[need] = need.users[node] = soft
+            producer.update(dict.fromkeys(bsym.outputs, node))
+        return list(nodes.values())
+
+    def with_views(
+        self, statements: Iterable[BoundSymbol], wanted: Callable[[BoundSymbol], bool]
+    ) -> list[BoundSymbol]:
+        """`statements`, each after the views that it needs and that are `wanted`."""
+
+        def views_for(bsym: BoundSymbol) -> Iterable[BoundSymbol]:
+            return filter(wanted, (self.views[p] for p in bsym.inputs if p in self.views))
+
+        return dependencies_first(statements, views_for)
+
+    def region(self, members: list[BoundSymbol]) -> Region:
+        """Its outputs are filled in once it is known what the others need."""
+        executor = str(members[0].executor)
+        statements = self.with_views(members, lambda view: self.absorbs(executor, view))
+        defined = {p for bsym in statements for p in bsym.outputs}
+        inputs = [*{p: None for bsym in statements for p in bsym.inputs if p not in defined}]
+        if self.sizes:
+            operators = [op for bsym in statements for op in (bsym, *bsym.operators())]
+            values = (*inputs, *(p for op in operators for p in op.outputs))
+            metas = (p.meta for p in values if isinstance(p, TensorProxy))
+            mentioned = [n for m in metas for n in (*m.shape, *m.strides, m.offset)]
+            mentioned += (x for op in operators for x in op.flat_args)
+            inputs += (self.sizes[symbol] for symbol in sizes.symbols_in(mentioned))
+        by_storage: dict[Proxy, list[TensorProxy]] = {}
+        for p in inputs:
+            if isinstance(p, TensorProxy):
+                by_storage.setdefault(self.aliases.storage(p), []).append(p)
+        shared = tuple(tuple(group) for group in by_storage.values() if len(group) > 1)
+        return Region(
+            executor, Trace("region", tuple(inputs), tuple(statements), (), shared_inputs=shared)
+        )
+
+    def steps(self) -> list[BoundSymbol | Region]:
+        nodes = self.nodes()
+        _assign_levels(nodes)
+        _sink(nodes)
+        groups = {group[-1]: group for group in _merge_neighbours(nodes)}
+        # A region stands where its last statement stood, unless something needs it sooner.
+        leader = {node: last for last, group in groups.items() for node in group}
+
+        def needs(node: _Node) -> list[_Node]:
+            found = {leader.get(n, n) for member in groups.get(node, [node]) for n in member.needs}
+            return sorted(found - {node}, key=lambda n: n.position)
+
+        order = dependencies_first((n for n in nodes if leader.get(n, n) is n), needs)
+        steps = [self.region([n.bsym for n in groups[n]]) if n in groups else n.bsym for n in order]
+        return self.connected(steps)
+
+    def connected(self, steps: list[BoundSymbol | Region]) -> list[BoundSymbol | Region]:
+        """Add the views that PyTorch takes, and give each region its outputs."""
+        result: list[BoundSymbol | Region] = []
+        used: set[Proxy] = set()
+
+        def provide(proxies: Iterable[Proxy]) -> None:
+            for p in proxies:
+                chain = []
+                while p not in used and p in self.views:
+                    chain.append(self.views[p])
+                    used.update(chain[-1].outputs)
+                    p = chain[-1].inputs[0]
+                used.add(p)
+                result.extend(reversed(chain))
+
+        for step in steps:
+            provide(step.trace.inputs if isinstance(step, Region) else step.inputs)
+            result.append(step)
+        provide(self.trace.outputs)
+        for i, step in enumerate(result):
+            if isinstance(step, Region):
+                made = (p for bsym in step.trace.bound_symbols for p in bsym.outputs)
+                outputs = tuple(p for p in made if p in used and p not in self.views)
+                result[i] = step._replace(trace=step.trace.replace(output=outputs))
+        return result
+
+
+def _is_plain_view(bsym: BoundSymbol) -> bool:
+    return bsym.tags == {Tag.VIEW} and len(bsym.inputs) == 1
+
+
+def partition(
+    trace: Trace, fusers: Collection[str], absorbs: Callable[[str, BoundSymbol], bool]
+) -> list[BoundSymbol | Region]:
+    """The trace as lone statements and regions, in an order that runs.
+
+    `fusers` names the fusion executors, and `absorbs` says whether one of them can take a view.
+    """
+    return _Partition(trace, fusers, absorbs).steps()

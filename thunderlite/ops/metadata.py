@@ -1,0 +1,128 @@
+"""Works out the metadata of an operator's results: from a cache, or else with fake tensors."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import optree
+import torch
+
+from thunderlite import torch_internals as internals
+from thunderlite.ir import NumberProxy, TensorMeta, TensorProxy, sizes, trees
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CACHE_SIZE = 1 << 16
+_cache: dict[Any, Results] = {}
+_lock = threading.RLock()
+_fake_tensors = functools.cache(internals.FakeTensors)
+
+
+class TensorResult(NamedTuple):
+    meta: TensorMeta
+    # Positions among the flat arguments: of the tensor that this one is, or is a view of.
+    same_as: int | None = None
+    view_of: int | None = None
+
+
+class Results(NamedTuple):
+    leaves: tuple[Any, ...]
+    spec: optree.PyTreeSpec
+
+
+def to_ir(value: Any) -> Any:
+    """A symbolic number as a trace holds it. Any other value stays."""
+    return value.node.expr if type(value) in _SYMBOLIC else value
+
+
+def meta_of(tensor: torch.Tensor) -> TensorMeta:
+    return TensorMeta(
+        tuple(map(to_ir, tensor.shape)),
+        tuple(map(to_ir, tensor.stride())),
+        tensor.dtype,
+        tensor.device,
+        to_ir(tensor.storage_offset()),
+        tensor.is_conj(),
+        tensor.is_neg(),
+    )
+
+
+def is_static(meta: TensorMeta) -> bool:
+    return all(type(n) is int for n in (*meta.shape, *meta.strides, meta.offset))
+
+
+def with_stand_ins(meta: TensorMeta, from_ir: Callable[[Any], Any]) -> TensorMeta:
+    """`meta` as PyTorch takes it."""
+    if is_static(meta):
+        return meta
+    shape, strides = tuple(map(from_ir, meta.shape)), tuple(map(from_ir, meta.strides))
+    return meta._replace(shape=shape, strides=strides, offset=from_ir(meta.offset))
+
+
+def _key_part(leaf: Any) -> Any:
+    if isinstance(leaf, TensorProxy):
+        return leaf.meta
+    # 1, 1.0 and True are equal, but give different dtypes.
+    return type(leaf), None if isinstance(leaf, torch.Generator) else leaf
+
+
+def results_of(op: Any, flat: list[Any], spec: Any, from_ir: Callable[[Any], Any]) -> Results:
+    """`flat` and `spec` are the flattened `(args, kwargs)` of a statement that calls `op`."""
+    key = (op, spec, torch.get_default_dtype(), *map(_key_part, flat))
+    # Answers about run-time numbers come with guards, and other libraries may redefine operators.
+    cacheable = op.namespace == "aten" and not any(map(_is_dynamic, flat))
+    if cacheable and (known := _cache.get(key)) is not None:
+        return known
+    with _lock:
+        results = _ask_fake_tensors(op, flat, spec, from_ir)
+    if cacheable:
+        if len(_cache) >= _CACHE_SIZE:
+            _cache.clear()
+        _cache[key] = results
+    return results
+
+
+def result_dtype(op: Any, args: Any, kwargs: Any) -> torch.dtype:
+    """The dtype of the result of a pointwise operator, which sizes and values have no part in."""
+
+    def example(leaf: Any) -> Any:
+        if isinstance(leaf, TensorProxy):
+            return TensorProxy(leaf.name, TensorMeta.contiguous([1] * leaf.ndim, *leaf.meta[2:4]))
+        return leaf.python_type(1) if isinstance(leaf, NumberProxy) else sizes.hint(leaf)
+
+    flat, spec = trees.flatten((args, kwargs))
+    return results_of(op, list(map(example, flat)), spec, lambda leaf: leaf).leaves[0].meta.dtype
+
+
+def _is_dynamic(leaf: Any) -> bool:
+    if isinstance(leaf, TensorProxy):
+        return not is_static(leaf.meta)
+    return isinstance(leaf, NumberProxy) or sizes.is_symbolic(leaf)
+
+
+def _ask_fake_tensors(op: Any, flat: list[Any], spec: Any, from_ir: Any) -> Results:
+    def fake(leaf: Any) -> Any:
+        if not isinstance(leaf, TensorProxy):
+            return from_ir(leaf)
+        # How far the real memory reaches is unknown, and `as_strided` may look anywhere in it.
+        return _fake_tensors().make(with_stand_ins(leaf.meta, from_ir), 1 << 56)
+
+    def describe(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return to_ir(leaf)
+        if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
+            raise NotImplementedError(f"{op} makes a tensor that is not dense")
+        tensors = [(i, t) for i, t in enumerate(fakes) if isinstance(t, torch.Tensor)]
+        same_as = next((i for i, t in tensors if t is leaf), None)
+        view_of = next((i for i, t in tensors if internals.share_storage(t, leaf)), None)
+        return TensorResult(meta_of(leaf), same_as, view_of)
+
+    fakes = [fake(leaf) for leaf in flat]
+    args, kwargs = spec.unflatten(fakes)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        leaves, result_spec = trees.flatten(_fake_tensors().run(op, args, kwargs))
+    return Results(tuple(map(describe, leaves)), result_spec)

@@ -1,0 +1,1 @@
+"""What happens on each call of a jitted function."""

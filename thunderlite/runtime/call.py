@@ -1,0 +1,104 @@
+"""One call on its way through the cache."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from thunderlite.capture import Failure, Segment
+from thunderlite.pipeline import Options
+from thunderlite.runtime.entries import Entry
+from thunderlite.runtime.undo import Undo
+
+EAGER: Any = object()
+MISS: Any = object()
+
+_order_lock = threading.Lock()
+
+
+class SegmentRaised(Exception):
+    """An operator failed on its values. Eager can tell what the program makes of that."""
+
+    def __init__(self, error: Exception, in_try: bool) -> None:
+        self.error, self.in_try = error, in_try
+
+
+class Call:
+    """The progress of one call through the tree of segments."""
+
+    def __init__(
+        self, entries: list[Entry], options: Options, fn: Any, args: Any, kwargs: Any
+    ) -> None:
+        self.entries, self.options = entries, options
+        self.fn, self.args, self.kwargs = fn, args, kwargs
+        self.path: list[Entry] = []
+        self.found: list[Any] = []
+        self.carried: Sequence[Any] = ()
+        self.undo = Undo()
+        self.failure: Failure | None = None
+
+    @property
+    def candidates(self) -> list[Entry]:
+        return self.path[-1].next if self.path else self.entries
+
+    def proceed(self) -> Any:
+        """Go on as far as the cache allows. Returns the result, `MISS` or `EAGER`."""
+        while True:
+            candidates = self.candidates
+            for entry in tuple(candidates):
+                try:
+                    inputs, objects, at_risk = entry.prologue(
+                        self.fn, self.args, self.kwargs, self.found
+                    )
+                except Exception:
+                    continue
+                break
+            else:
+                return MISS
+            if entry is not candidates[0]:
+                with _order_lock:
+                    candidates[:] = [entry, *(other for other in candidates if other is not entry)]
+            if entry.failure is not None:
+                self.failure = entry.failure
+                return EAGER
+            results = self.compute(entry, inputs, at_risk)
+            if entry.epilogue is not None:
+                self.carried = ()
+                return entry.epilogue(results, objects)
+
+    def compute(self, entry: Entry, inputs: Sequence[Any], at_risk: Sequence[Any]) -> Any:
+        assert entry.segment is not None
+        self.undo.save(at_risk)
+        try:
+            results = entry.computation(*self.carried, *inputs)
+        except Exception as error:
+            if entry.segment.may_raise:
+                raise SegmentRaised(error, entry.segment.in_try) from None
+            raise
+        self.path.append(entry)
+        if entry.epilogue is None:
+            *self.carried, found = results
+            self.found.append(found)
+        return results
+
+    def why_none_fits(self) -> str | None:
+        """The guard that fails in the entry that was last used, or None if some entry fits."""
+        reasons = [e.why_not(self.fn, self.args, self.kwargs, self.found) for e in self.candidates]
+        return None if None in reasons else next(iter(reasons), "nothing was compiled for it yet")
+
+    def add(self, entry: Entry) -> None:
+        with _order_lock:
+            self.candidates.insert(0, entry)
+
+    # The `Runner` of a capture.
+
+    def finished(self, position: int) -> tuple[tuple[int, ...], Any] | None:
+        if position >= len(self.path):
+            return None
+        return self.path[position].segment.carried, self.found[position]  # type: ignore[union-attr]
+
+    def run(self, segment: Segment, inputs: Sequence[Any], at_risk: Sequence[Any]) -> Any:
+        self.add(entry := Entry.compiled(segment, self.options))
+        self.compute(entry, inputs, at_risk)
+        return self.found[-1]

@@ -1,0 +1,147 @@
+"""Finds the compiled code that fits a call, compiles if there is none, or runs eagerly."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunderlite.capture import Failure, Segment, capture, frames
+from thunderlite.capture.lookasides import lookaside
+from thunderlite.capture.unsupported import Unsupported
+from thunderlite.errors import CaptureError, FallbackWarning
+from thunderlite.interpreter import SUPPORTED_VERSIONS, Redirect
+from thunderlite.pipeline import Options
+from thunderlite.runtime.call import EAGER, MISS, Call, SegmentRaised
+from thunderlite.runtime.entries import Entry
+
+MAX_COMPILES = 64
+
+# A capture changes the user's objects for a while, and other jitted functions may share them.
+_capture_lock = threading.RLock()
+
+
+class Dispatcher:
+    def __init__(self, options: Options, warns: bool = True) -> None:
+        self.options = options
+        self.entries: list[Entry] = []
+        self.hits = 0
+        self.misses = 0
+        self.miss_reasons: list[str] = []
+        # The segments that the last call ran.
+        self.last: Sequence[Entry] = ()
+        self._warns = warns
+        self._warned: set[Any] = set()
+
+    def __call__(
+        self,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        in_parts: Callable[..., Any] | None = None,
+    ) -> Any:
+        """`in_parts` does what `fn` does, eagerly, but with its parts jitted."""
+        call = Call(self.entries, self.options, fn, args, kwargs)
+        raised = None
+        try:
+            result = call.proceed()
+            if result is MISS:
+                result = self._miss(call)
+            else:
+                self.hits += 1
+            if result is not EAGER:
+                self.last = call.path
+                return result
+        except SegmentRaised as error:
+            raised = error
+        except BaseException:
+            call.undo.restore()
+            raise
+        call.undo.restore()
+        self.last = ()
+        failure = call.failure
+        if failure is not None and failure.error is None:
+            self._report(failure)
+            return (fn if failure.needs_gradients else in_parts or fn)(*args, **kwargs)
+        # Eager now raises the program's exception, with its frames and after its effects.
+        result = fn(*args, **kwargs)
+        if failure is not None:
+            self._report(failure)
+            self._remember(call, failure)
+        elif raised is not None and not raised.in_try:
+            self._report(Failure(f"the compiled code raised {raised.error!r}", error=raised.error))
+        return result
+
+    def _miss(self, call: Call) -> Any:
+        with _capture_lock:
+            # There is no reason if another thread has compiled this meanwhile.
+            if (reason := call.why_none_fits()) is not None:
+                self.misses += 1
+                self._compile(call, reason)
+        if call.failure is not None:
+            return EAGER
+        progress = len(call.path)
+        result = call.proceed()
+        if result is not MISS:
+            self.hits += reason is None
+            return result
+        if reason is None or len(call.path) > progress:
+            return self._miss(call)
+        cause = f"the function depends on something that changes by itself: {call.why_none_fits()}"
+        call.failure = Failure(cause)
+        return EAGER
+
+    def _compile(self, call: Call, reason: str) -> None:
+        if sys.version_info[:2] not in SUPPORTED_VERSIONS:
+            call.failure = Failure("the bytecode of this version of Python is new to thunderlite")
+        elif len(self.miss_reasons) >= MAX_COMPILES:
+            call.failure = Failure(
+                f"the function reached the limit of {MAX_COMPILES} compiles. "
+                f"The guard that failed last was: {self.miss_reasons[-1]}"
+            )
+        else:
+            outcome = capture(call.fn, call.args, call.kwargs, call)
+            if isinstance(outcome, Segment):
+                call.add(Entry.compiled(outcome, self.options))
+                self.miss_reasons.append(reason)
+            else:
+                call.failure = outcome
+                if outcome.error is None:
+                    self._remember(call, outcome, reason)
+
+    def _remember(self, call: Call, failure: Failure, reason: str = "an error") -> None:
+        """Spare calls like this one a capture that would fail again."""
+        if not self.options.fullgraph:
+            call.add(Entry.eager(failure))
+            self.miss_reasons.append(reason)
+
+    def _report(self, failure: Failure) -> None:
+        cause, advice = failure.cause, failure.advice
+        if cause.startswith(("the ", "a ", "one ")):
+            cause = cause[0].upper() + cause[1:]
+        if failure.error is not None:
+            cause += ", though the function runs in eager"
+        message = f"{cause}.\n{frames.quoted(failure.source)}"
+        if self.options.fullgraph:
+            way_out = "leave out fullgraph=True to run this function eagerly."
+            message += f"{advice}, or {way_out}" if advice else way_out[0].upper() + way_out[1:]
+            raise CaptureError(message) from failure.error
+        if self._warns and (failure.cause, failure.source) not in self._warned:
+            self._warned.add((failure.cause, failure.source))
+            message += "The function runs eagerly." + (
+                f" {advice} to compile it." if advice else ""
+            )
+            warnings.warn(message, FallbackWarning, stacklevel=4)
+
+
+@lookaside(Dispatcher.__call__)
+def _inline(
+    host: Any, dispatcher: Dispatcher, fn: Any, args: Any, kwargs: Any, *_: Any
+) -> Redirect:
+    """One jitted function inside another becomes a part of it."""
+    host.reads.pin(dispatcher)
+    if dispatcher.options.transforms:
+        raise Unsupported("a jitted function that has transforms is called inside another")
+    return Redirect(fn, args, kwargs)

@@ -1,0 +1,43 @@
+"""Copies of tensors and generator states, for a call that may have to start over in eager."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+
+def _saved(thing: Any) -> Callable[[], Any]:
+    if isinstance(thing, random.Random):
+        state = thing.getstate()
+        return lambda: thing.setstate(state)
+    if isinstance(thing, torch.Generator):
+        seed = thing.get_state()
+        return lambda: thing.set_state(seed)
+    # Each element once, since an expanded tensor can't be copied into.
+    shape = [min(size, 1) if step == 0 else size for size, step in zip(thing.shape, thing.stride())]
+    view = thing.detach().as_strided(shape, thing.stride())
+    copy = view.clone()
+
+    def restore() -> None:
+        with torch.inference_mode(view.is_inference()):
+            view.copy_(copy)
+
+    return restore
+
+
+class Undo:
+    def __init__(self) -> None:
+        self._restorers: dict[int, tuple[Any, Callable[[], Any]]] = {}
+
+    def save(self, things: Iterable[Any]) -> None:
+        for thing in things:
+            if id(thing) not in self._restorers:
+                self._restorers[id(thing)] = thing, _saved(thing)
+
+    def restore(self) -> None:
+        # Latest first: where tensors overlap, the oldest copy has the values from before the call.
+        while self._restorers:
+            self._restorers.popitem()[1][1]()
