@@ -19,7 +19,7 @@ from .decode import decode
 from .frame import Frame, bind_arguments
 from .generators import suspend
 from .host import MISSING, Redirect
-from .models import containers, numbers, objects, text  # noqa: F401  (they fill MODELS)
+from .models import containers, mappings, numbers, objects, text  # noqa: F401  (they fill MODELS)
 from .models.adapters import adapt_arguments
 from .models.registry import MODELS
 from .values import (
@@ -110,7 +110,8 @@ def _begin_function(
     variables = bind_arguments(vm, fn, program, args, kwargs)
     if fn.__closure__:
         variables += fn.__closure__
-    frame = Frame(code, program, fn.__globals__, fn.__builtins__, variables)
+    builtins = fn.__builtins__  # type: ignore[attr-defined]
+    frame = Frame(code, program, fn.__globals__, builtins, variables)
     return suspend(vm, frame, fn) if code.co_flags & _RESUMABLE else frame
 
 

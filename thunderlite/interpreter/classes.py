@@ -11,6 +11,7 @@ from .frame import after
 from .host import MISSING
 from .iteration import items
 from .models.adapters import adapt_arguments
+from .models.registry import MODELS
 from .protocols import set_item, truth
 from .values import (
     METHODS,
@@ -40,6 +41,7 @@ def begin_instantiate(
         type(new) is BuiltinFunctionType
         and type(init) is WrapperDescriptorType
         and new is not type.__new__
+        and (id(init) not in MODELS or cls is init.__objclass__)
         and special(vm, cls, "__call__") is _TYPE_CALL
     ):
         args, kwargs = adapt_arguments(vm, new, (cls, *args), kwargs)

@@ -108,9 +108,17 @@ def begin_binary(vm: Interpreter, op: Operator, a: Any, b: Any) -> Any:
         attempts.insert(0 if first else 1, (reflected, b, a))
     if op.in_place:
         attempts.insert(0, (host.lookup(left, op.in_place), a, b))
-    attempts.sort(key=lambda attempt: id(attempt[0]) in _SEQUENCE_METHODS)
+    last = next((attempt for attempt in attempts if id(attempt[0]) in _SEQUENCE_METHODS), None)
+    if last is not None:
+        attempts = [attempt for attempt in attempts if id(attempt[0]) not in _SEQUENCE_METHODS]
 
     def give_up() -> Any:
+        if last is not None:
+            if op.method == "__mul__" and special(vm, last[2], "__index__") is MISSING:
+                raise TypeError(
+                    f"can't multiply sequence by non-int of type '{type_name(vm, last[2])}'"
+                )
+            return begin_method(vm, *last)
         raise TypeError(
             f"unsupported operand type(s) for {op.symbol}: "
             f"'{type_name(vm, a)}' and '{type_name(vm, b)}'"

@@ -140,7 +140,7 @@ def _constructors(names: str) -> list[Any]:
 
 _SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _SET_WRITERS = "__init__ update intersection_update difference_update symmetric_difference_update"
-_VIEWS = (type({}.keys()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.items()))
 _VIEW_OPERATORS = "__and__ __rand__ __or__ __ror__ __sub__ __rsub__ __xor__ __rxor__ isdisjoint"
 _REAL_FUNCTIONS = (
     "sqrt exp expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh erf "
@@ -198,12 +198,13 @@ _TABLE: list[tuple[list[Any], tuple[Any, ...]]] = [
     ([range.__new__], (_keep, _index, ...)),
     (
         [
-            *_methods(list, "__getitem__ __setitem__ __delitem__ insert pop"),
-            *(cls.__getitem__ for cls in (tuple, str, bytes, range)),
-            *(m for cls in (list, tuple, str) for m in _methods(cls, "__mul__ __rmul__")),
+            *_methods(list, "__getitem__ __setitem__ __delitem__ __imul__ insert pop"),
+            *(cls.__getitem__ for cls in (tuple, str, bytes, bytearray, range)),
+            *(m for cls in (list, tuple, str, bytes) for m in _methods(cls, "__mul__ __rmul__")),
         ],
         (_keep, _index),
     ),
+    ([slice.indices], (_index, ...)),
     ([chr, hex, oct, bin, *_methods(math, "gcd lcm isqrt comb perm factorial")], (_index, ...)),
 ]
 _ADAPTERS = {fn: adapters for functions, adapters in _TABLE for fn in functions}

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import gc
 import itertools
 import math
 import operator
 import sys
-from collections import OrderedDict, defaultdict, deque
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from ..attributes import begin_method, call_method
+from ..attributes import begin_method
 from ..host import MISSING
 from ..iteration import (
     Iteration,
     SequenceIterator,
     advance,
-    dict_items,
     get_iterator,
     is_iterable,
     items,
@@ -28,12 +26,11 @@ from ..operators import (
     Operator,
     begin_compare,
     binary,
-    contains,
     holds,
     matches,
     search,
 )
-from ..protocols import get_item, index, length, set_item, truth
+from ..protocols import index, length, truth
 from ..values import (
     PRIMITIVES,
     Reentrant,
@@ -45,7 +42,7 @@ from ..values import (
     report_overrides,
     special,
 )
-from .adapters import Callback, entries, iterable
+from .adapters import Callback, iterable
 from .registry import models
 
 if TYPE_CHECKING:
@@ -86,6 +83,14 @@ def _next(vm: Interpreter, iterator: Any, default: Any = MISSING, /) -> Any:
         if default is MISSING:
             raise
         return default
+
+
+@models(operator.length_hint)
+def _length_hint(vm: Interpreter, value: Any, default: Any = 0, /) -> Any:
+    if special(vm, value, "__len__") is not MISSING:
+        return length(vm, value)
+    report_overrides(vm, vm.host.type_of(value), "__length_hint__")
+    return MISSING
 
 
 @models(reversed)
@@ -162,7 +167,7 @@ _model_extreme(max, ">")
 def _sorted(vm: Interpreter, values: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
     values = items(vm, values)
     scores = values if key is None else [vm.invoke(key, value) for value in values]
-    if not _all_primitive(scores):
+    if not all_primitive(scores):
         ordered = functools.cmp_to_key(lambda a, b: -holds(vm, "<", a, b))  # sorting only asks `<`
         scores = [ordered(score) for score in scores]
     order = sorted(range(len(values)), key=scores.__getitem__, reverse=truth(vm, reverse))
@@ -193,7 +198,7 @@ def _model_key_comparison(op: Operator) -> None:
 # looking at the elements, only to choose between that and comparing them here, skips no read.
 
 
-def _all_primitive(values: Any) -> bool:
+def all_primitive(values: Any) -> bool:
     return PRIMITIVES.issuperset(map(type, values))
 
 
@@ -204,7 +209,7 @@ def _model_sequence_comparison(cls: Any, op: Operator) -> None:
             return NotImplemented
         if _is_plain(cls, a) and _is_plain(cls, b):
             return MISSING
-        left, right = _elements(vm, cls, a), _elements(vm, cls, b)
+        left, right = elements(vm, cls, a), elements(vm, cls, b)
         is_equality = op.symbol in ("==", "!=")
         if is_equality and cls is not tuple and len(left) != len(right):
             return op.symbol == "!="
@@ -215,10 +220,10 @@ def _model_sequence_comparison(cls: Any, op: Operator) -> None:
 
 
 def _is_plain(cls: Any, sequence: Any) -> bool:
-    return issubclass(type(sequence), cls) and _all_primitive(cls.__iter__(sequence))
+    return issubclass(type(sequence), cls) and all_primitive(cls.__iter__(sequence))
 
 
-def _elements(vm: Interpreter, cls: Any, sequence: Any) -> list[Any]:
+def elements(vm: Interpreter, cls: Any, sequence: Any) -> list[Any]:
     return items(vm, native(vm, cls.__iter__, sequence))
 
 
@@ -227,7 +232,7 @@ def _model_searches(cls: Any) -> None:
         return type(item) in PRIMITIVES and _is_plain(cls, sequence)
 
     def position(vm: Interpreter, sequence: Any, item: Any, bounds: slice) -> int | None:
-        for i, element in list(enumerate(_elements(vm, cls, sequence)))[bounds]:
+        for i, element in list(enumerate(elements(vm, cls, sequence)))[bounds]:
             if matches(vm, element, item):
                 return i
         return None
@@ -242,7 +247,7 @@ def _model_searches(cls: Any) -> None:
     def count(vm: Interpreter, sequence: Any, item: Any, /) -> Any:
         if is_plain(sequence, item):
             return MISSING
-        return sum([matches(vm, element, item) for element in _elements(vm, cls, sequence)])
+        return sum([matches(vm, element, item) for element in elements(vm, cls, sequence)])
 
     @models(cls.index)
     def find(
@@ -281,104 +286,3 @@ def _assign_slice(vm: Interpreter, target: Any, key: Any, values: Any, /) -> Any
     if type(key) is not slice or type(values) in (list, tuple) or not is_iterable(vm, values):
         return MISSING
     return vm.invoke(list.__setitem__, target, key, items(vm, values))
-
-
-# Mappings
-
-
-def _model_dict_equality(cls: Any, method: Any, equal: bool) -> None:
-    @models(method)
-    def compare(vm: Interpreter, a: Any, b: Any, /) -> Any:
-        if not has_type(vm, b, dict):
-            return NotImplemented
-        if _all_primitive(dict.values(a)) and _all_primitive(dict.values(b)):
-            return MISSING
-        if native(vm, dict.__len__, a) != native(vm, dict.__len__, b):
-            return not equal
-        for key, value in dict_items(vm, a):
-            if not native(vm, dict.__contains__, b, key):
-                return not equal
-            if not matches(vm, value, native(vm, dict.__getitem__, b, key)):
-                return not equal
-        if cls is OrderedDict and has_type(vm, b, OrderedDict):
-            return holds(vm, "==", _elements(vm, cls, a), _elements(vm, cls, b)) == equal
-        return equal
-
-
-for _mapping in (dict, OrderedDict):
-    _model_dict_equality(_mapping, _mapping.__eq__, True)
-    _model_dict_equality(_mapping, _mapping.__ne__, False)
-
-
-@models(dict.__getitem__)
-def _dict_item(vm: Interpreter, mapping: Any, key: Any, /) -> Any:
-    fallback = MISSING if type(mapping) is dict else special(vm, mapping, "__missing__")
-    if fallback is MISSING or truth(vm, native(vm, dict.__contains__, mapping, key)):
-        return MISSING
-    return begin_method(vm, fallback, mapping, key)
-
-
-@models(defaultdict.__missing__)
-def _default_item(vm: Interpreter, mapping: Any, key: Any, /) -> Any:
-    factory = field(vm, mapping, defaultdict, "default_factory")
-    if factory is None:
-        raise KeyError(key)
-    value = vm.invoke(factory)
-    set_item(vm, mapping, key, value)
-    return value
-
-
-@models(vars(collections)["_count_elements"])
-def _count_elements(vm: Interpreter, counter: Any, values: Any, /) -> None:
-    for value in Iteration(vm, values):
-        count = call_method(vm, special(vm, counter, "get"), counter, value, 0)
-        set_item(vm, counter, value, binary(vm, "+", count, 1))
-
-
-# Unlike those of `dict`, the C methods of `OrderedDict` go through what a subclass overrides.
-
-_ITEM_METHODS = ("__getitem__", "__setitem__", "__delitem__", "__contains__")
-
-
-def _overrides_items(vm: Interpreter, mapping: Any) -> bool:
-    return any(is_python_method(special(vm, mapping, name)) for name in _ITEM_METHODS)
-
-
-@models(OrderedDict.__init__, OrderedDict.update)
-def _update_ordered(vm: Interpreter, mapping: Any, source: Any = (), /, **kwargs: Any) -> Any:
-    if not _overrides_items(vm, mapping):
-        return MISSING
-    pairs = dict_items(vm, source) if type(source) is dict else entries(vm, source)
-    for key, value in itertools.chain(pairs, kwargs.items()):
-        set_item(vm, mapping, key, value)
-    return None
-
-
-@models(OrderedDict.setdefault)
-def _set_default_ordered(vm: Interpreter, mapping: Any, /, key: Any, default: Any = None) -> Any:
-    if not _overrides_items(vm, mapping):
-        return MISSING
-    if contains(vm, mapping, key):
-        return get_item(vm, mapping, key)
-    set_item(vm, mapping, key, default)
-    return default
-
-
-@models(OrderedDict.copy)
-def _copy_ordered(vm: Interpreter, mapping: Any, /) -> Any:
-    if type(mapping) is OrderedDict:
-        return MISSING
-    result = vm.invoke(vm.host.type_of(mapping))
-    for key in _elements(vm, OrderedDict, mapping):
-        set_item(vm, result, key, get_item(vm, mapping, key))
-    return result
-
-
-@models(
-    *(OrderedDict.__or__, OrderedDict.__ror__, OrderedDict.__ior__, OrderedDict.__reduce__),
-    *(OrderedDict.__repr__, defaultdict.copy, defaultdict.__copy__, deque.copy, deque.__copy__),
-)
-def _report_subclass(vm: Interpreter, container: Any, /, *args: Any) -> Any:
-    names = (*_ITEM_METHODS, "__new__", "__init__", "__getstate__", "items", "keys")
-    report_overrides(vm, vm.host.type_of(container), *names)
-    return MISSING
