@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import linecache
 import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -75,18 +78,16 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "thunderlite-triton")
 
 
-def _import_triton() -> None:
-    import triton.language.extra.libdevice
+@functools.cache
+def warm_up() -> Future[Any]:
+    """Start on what Triton does once in a process, while the caller goes on."""
+    # Imported here, since circular imports fail when two threads make them at once.
+    import triton.compiler.code_generator
+    import triton.language.extra.cuda.libdevice
     import triton.runtime.cache
 
-    # This hashes all of Triton's files, once. Without it here, every thread would do so.
-    getattr(triton.runtime.cache, "triton_key", lambda: None)()
-
-
-@functools.cache
-def warm_up() -> Future[None]:
-    """Start on what Triton does once in a process, while the caller goes on."""
-    return _pool().submit(_import_triton)
+    # This hashes all of Triton's files. Unless it is done first, every thread does it.
+    return _pool().submit(getattr(triton.runtime.cache, "triton_key", str))
 
 
 def start(source: Source, capability: int) -> Future[Any]:
@@ -99,6 +100,30 @@ def start(source: Source, capability: int) -> Future[Any]:
     return _pool().submit(job)
 
 
-# A forked process has none of the threads.
+def ptx_of(sources: Sequence[Source], capability: int = 90) -> list[str]:
+    """Compile all the way to a cubin, with or without a GPU, and return the PTX of each kernel.
+
+    This runs in a new process, since Triton can't compile in one that uses its interpreter.
+    """
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-P", __file__],
+        input=json.dumps([sources, capability]),
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise CompileError(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: (_pool.cache_clear(), warm_up.cache_clear()))
+    # A forked process has none of the threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=warm_up.cache_clear)
+
+if __name__ == "__main__":
+    _sources, _capability = json.load(sys.stdin)
+    _jobs = [start(Source(*fields), _capability) for fields in _sources]
+    print(json.dumps([job.result().asm["ptx"] for job in _jobs]))

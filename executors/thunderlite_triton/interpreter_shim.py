@@ -85,6 +85,18 @@ def _mended_reduce(original: Callable[..., Any]) -> Callable[..., Any]:
     return reduce
 
 
+def _mended_binary(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter gives a comparison the type of its operands, which shows in a broadcast."""
+
+    def binary(self: Any, *args: Any) -> Any:
+        result = original(self, *args)
+        return (
+            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        )
+
+    return binary
+
+
 def _assert(self: Any, condition: Any, message: str) -> None:
     if not condition.data.all():
         raise IndexOutOfRange(message)
@@ -95,6 +107,7 @@ def _mended() -> Iterator[None]:
     builder, kind = interpreter.interpreter_builder, interpreter.InterpreterBuilder
     mends = [
         (kind, "cast_impl", _mended_cast(kind.cast_impl)),
+        (kind, "binary_op", _mended_binary(kind.binary_op)),
         (kind, "create_assert", _assert),
         (interpreter.ReduceOps, "apply_impl", _mended_reduce(interpreter.ReduceOps.apply_impl)),
         (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, ClassVar
 
@@ -43,9 +42,9 @@ class Kernel:
     def get_kernel_source(self) -> str:
         return self.source.text
 
-    def compile(self, capability: int = 90) -> Any:
-        """Triton's compiled kernel, with `.asm["ptx"]`. TRITON_INTERPRET must not be set."""
-        return compiler.compile_source(self.source, capability)
+    def get_ptx(self, capability: int = 90) -> str:
+        """Compile it for a compute capability. This needs no GPU."""
+        return compiler.ptx_of([self.source], capability)[0]
 
     def _capability(self) -> int:
         major, minor = torch.cuda.get_device_capability(self._device)
@@ -74,7 +73,7 @@ class Kernel:
         pointers = (i for i, (_, kind) in enumerate(self.source.signature) if kind.startswith("*"))
         self._variant(tuple(i for i in pointers if args[i] % 16)).launch(blocks, *args)
 
-    def interpret(self, blocks: int, *args: Sequence[Any]) -> None:
+    def interpret(self, blocks: int, *args: Any) -> None:
         """Run on tensors in Triton's interpreter."""
         from thunderlite_triton.interpreter_shim import InterpretedKernel
 

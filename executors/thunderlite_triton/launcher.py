@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from thunderlite.fusion.loops import Buffer, Plan
-from thunderlite.ir import Namer, NumberProxy, Size, Trace, sizes
+from thunderlite.ir import Namer, NumberProxy, Proxy, Size, Trace, sizes
 from thunderlite_triton.kernel import Kernel, is_interpreted
 from thunderlite_triton.printer import PrintedKernel
 
@@ -48,7 +48,7 @@ class _Writer:
             "write_back": write_back,
         }
         # Sizes print under the names of their symbols.
-        symbols = {
+        symbols: dict[Proxy, str] = {
             p: p.symbol.name
             for p in region.inputs
             if isinstance(p, NumberProxy) and p.symbol is not None

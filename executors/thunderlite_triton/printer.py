@@ -19,6 +19,8 @@ from thunderlite_triton import expressions
 from thunderlite_triton.compiler import Source
 from thunderlite_triton.tiling import Tiling, choose_tiling
 
+_MAX_EARLY_LOADS = 8
+_MAX_EARLY_BLOCK = 8192
 _MAX_NAME_PARTS = 5
 _DULL_NAMES = ("to_copy", "clone", "copy")
 
@@ -220,6 +222,14 @@ class _Printer:
             elif n.op != "constant":
                 self.names[n] = self.assign("t", self.expression(n))
 
+    def load_early(self, nodes: Iterable[Node]) -> None:
+        """Loads that wait for nothing go first, so that their latencies overlap."""
+        ready = [n for n in nodes if n.op == "load" and n.index and not n.index.nodes]
+        if self.tiling.x * self.tiling.inner > _MAX_EARLY_BLOCK:
+            # There are no registers to spare for weights that are needed only after a reduction.
+            ready = [n for n in ready if len(n.vars) == 2]
+        self.compute(ready[:_MAX_EARLY_LOADS])
+
     def store(self, stores: Sequence[Store]) -> None:
         self.compute(store.value for store in stores)
         if self.in_place and stores:
@@ -259,6 +269,7 @@ class _Printer:
         self.line(f"for start in range(0, {self.number(self.inner.size)}, RBLOCK):")
         self.indent += "    "
         self.open_axis(self.inner, "start")
+        self.load_early(needed)
         self.compute(roots)
         for n, total in totals.items():
             self.line(
@@ -300,10 +311,7 @@ class _Printer:
             return count
         if self.inner is not None and self.reduces:
             self.open_axis(self.inner, None)
-        # Loads that need no reduction go first, so that their latencies overlap.
-        self.compute(
-            n for n in self.nodes if n.op == "load" and len(n.vars) == 2 and not n.operands
-        )
+        self.load_early(self.nodes)
         self.store(self.stores)
         return count
 

@@ -21,7 +21,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -191,7 +191,8 @@ def guarded(root: Node, condition: Node, along: Var | None = None) -> Node:
     return rewrite(root, {}, guard)
 
 
-class Store(NamedTuple):
+@dataclass(frozen=True)
+class Store:
     buffer: Buffer
     index: Index
     value: Node

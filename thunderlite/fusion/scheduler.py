@@ -196,7 +196,7 @@ def _kernel(group: _Group, stages: list[LoopNest], needed: set[Buffer]) -> LoopN
         if store.buffer not in group.storages:
             values[store.buffer] = value
         if store.buffer in needed:
-            stores.append(store._replace(value=value))
+            stores.append(Store(store.buffer, store.index, value))
     origins = dict.fromkeys(name for i in sorted(group.stores) for name in stages[i].origins)
     return LoopNest(group.x, group.r, tuple(stores), tuple(origins))
 

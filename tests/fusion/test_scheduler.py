@@ -1,0 +1,48 @@
+"""Plans for sizes that the interpreter could not run."""
+
+import torch
+
+from tests.ops.regions import record
+from thunderlite.fusion import layout, ranges
+from thunderlite.fusion.index import Index
+from thunderlite.fusion.scheduler import schedule
+
+
+def plan(fn, *shapes):
+    return schedule(record(fn, *(torch.empty(shape, device="meta") for shape in shapes)))
+
+
+def test_loops_follow_the_layout_in_memory():
+    (kernel,) = plan(lambda x: x.permute(2, 0, 1).exp() * 2, (4, 5, 6)).kernels
+    assert [index for _, index in kernel.accesses] == [Index.of(kernel.x)] * 2
+
+
+def test_values_inside_a_kernel_get_no_buffer():
+    made = plan(lambda x: (x + 1).softmax(-1), (4096, 4096))
+    (kernel,) = made.kernels
+    assert set(kernel.buffers) == {*made.inputs.values(), *made.outputs}
+
+
+def test_column_sum_is_split_and_coalesced():
+    first, second = plan(lambda x: (x.cos(), x.sum(0)), (16384, 8192)).kernels
+    assert layout.reduces_columns(first) and len(first.stores) == 2
+    assert first.x.size == second.x.size * second.r.size > 8192
+
+
+def test_indices_are_int64_only_when_an_offset_needs_it():
+    def dtype(fn, shape):
+        return ranges.index_dtype(plan(fn, shape).kernels[0], padding=1024)
+
+    assert dtype(torch.neg, (2**15, 2**15)) == torch.int32
+    assert dtype(torch.neg, (2**16, 2**15)) == torch.int64
+    assert dtype(lambda x: -x[:, 0], (2**16 + 1, 2**15)) == torch.int64
+    assert dtype(lambda x: -x[-1], (2**16 + 1, 2**15)) == torch.int64
+
+
+def test_many_outputs_make_kernels_of_bounded_size():
+    def fn(x):
+        return [x := x.sin() + 1 for _ in range(400)]
+
+    kernels = plan(fn, (64,)).kernels
+    assert sum(len(kernel.stores) for kernel in kernels) == 400
+    assert len(kernels) < 20 and all(len(kernel.buffers) <= 64 for kernel in kernels)
