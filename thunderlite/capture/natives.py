@@ -32,6 +32,8 @@ _VALUE_CLASSES = frozenset(
         *(torch.layout, torch.memory_format),
     }
 )
+_NUMBERS = (int, float, complex, bool)
+_NOT_OPERATORS = ("__format__", "__round__")
 _PURE_MODULES = frozenset(
     "math cmath _operator _struct _string _bisect _sre unicodedata binascii _codecs _typing".split()
 ) | {"_decimal", "decimal", "_json"}
@@ -78,6 +80,14 @@ def describe(fn: Any) -> str:
 
 def unknown(fn: Any) -> Unsupported:
     return Unsupported(f"{describe(fn)} is C code whose effects thunderlite doesn't know")
+
+
+def _declines(owner: type, name: str, other: Any) -> bool:
+    """Whether an operator leaves the work to its other operand, without looking into it."""
+    is_arithmetic = owner in _NUMBERS and name[:2] == "__" and name not in _NOT_OPERATORS
+    kind = POSES.get(type(other), type(other))
+    related = issubclass(kind, _NUMBERS if owner in _NUMBERS else owner)
+    return not related and (is_arithmetic or (name in ("__eq__", "__ne__") and owner is not bytes))
 
 
 class NativeCalls:
@@ -142,6 +152,8 @@ class NativeCalls:
         if owner in _DICT_VIEWS and name == "__contains__" and "keys" in owner.__name__:
             reads.shallow(target)
             return invoke(fn, (target, self._containers.key(args[1])), kwargs)
+        if owner in _VALUE_CLASSES and len(args) == 2 and _declines(owner, name, args[1]):
+            return NotImplemented
         if name in _IMPURE_NAMES:
             raise unknown(fn)
         if owner in _VALUE_CLASSES or owner in _DICT_VIEWS or owner.__module__ in _PURE_MODULES:
