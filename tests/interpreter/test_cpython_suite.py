@@ -36,6 +36,7 @@ EXCLUDED_TESTS = {
     "exceptions.ExceptionTests.test_recursion_in_except_handler": (
         "lowers the recursion limit to a few frames above the native depth"
     ),
+    "exceptions.ExceptionTests.test_trashcan_recursion": "passes, but takes 20 seconds",
     "generators.FinalizationTest.test_frame_resurrect": NATIVE_FRAMES,
     "generators.GeneratorStackTraceTest.*": NATIVE_FRAMES,
     "generators.GeneratorTest.test_name": GENERATOR_TYPE,
