@@ -27,7 +27,7 @@ def significant_strides(t):
 
 
 def check(fn, *args, kernels=None, left=(), exact=False, **tolerances):
-    """Compare results and inputs after the call. Returns the kernels, of which `kernels` must run."""
+    """Compare results, and inputs after the call. Returns the kernels, `kernels` in number."""
     jitted = thunderlite.jit(fn, executors=["triton"], fullgraph=True)
     ours, theirs = [copy_of(x) for x in args], [copy_of(x) for x in args]
     got, expected = trees.leaves((jitted(*ours), ours)), trees.leaves((fn(*theirs), theirs))

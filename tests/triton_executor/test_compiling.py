@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.regions import record
+from tests.ops.recording import record
 from tests.triton_executor.checking import check, rms_norm, rotary
 from tests.triton_executor.test_symbolic import PROGRAMS, symbolic_region
 from thunderlite import ops

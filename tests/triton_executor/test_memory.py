@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import thunderlite
-from tests.ops.regions import record
+from tests.ops.recording import record
 from tests.triton_executor.checking import check
 from thunderlite_triton import executor
 
