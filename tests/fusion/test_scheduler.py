@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.ops.regions import record
+from tests.ops.recording import record
 from thunderlite.fusion import layout, ranges
 from thunderlite.fusion.index import Index
 from thunderlite.fusion.scheduler import schedule

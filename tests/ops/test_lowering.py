@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.regions import Recorder, record
+from tests.ops.recording import Recorder, record
 from thunderlite import ops
 from thunderlite_triton import executor
 

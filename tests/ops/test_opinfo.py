@@ -14,7 +14,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.ops.regions import Recorder
+from tests.ops.recording import Recorder
 from thunderlite import ops
 from thunderlite.ir import Tag, trees, verify
 from thunderlite.ops import dtypes
