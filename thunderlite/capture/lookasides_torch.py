@@ -177,7 +177,11 @@ def _forward_only(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return cls.forward(ctx, *args, **kwargs)
 
 
-@lookaside(vars(torch.autograd.Function)["apply"].__func__)
+# In torch 2.14 this is a C descriptor, with no function inside.
+_APPLY = vars(torch.autograd.Function)["apply"]
+
+
+@lookaside(getattr(_APPLY, "__func__", _APPLY))
 def _apply_function(host: CaptureHost, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensors = (a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor))
     if torch.is_grad_enabled() and any(host.tensors.traced(t).requires_grad for t in tensors):
