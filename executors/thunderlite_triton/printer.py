@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from thunderlite.fusion import loops, ranges
+from thunderlite.fusion import loops, proofs, ranges
 from thunderlite.fusion.index import Atom, Index, Indirect, Var
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store
 from thunderlite.ir import Size, sizes
@@ -340,5 +340,10 @@ def print_kernel(nest: LoopNest) -> PrintedKernel:
         *((n, expressions.signature_type(dtype)) for n, dtype in numbers),
     )
     text = "\n\n\n".join([imports, *helpers, kernel])
-    source = Source(name, text, signature, tiling.num_warps, "tl.device_assert" in body)
+    multiples = tuple(
+        n
+        for value, (n, _) in printer.numbers.items()
+        if sizes.is_symbolic(value) and proofs.quotient(value, 16) is not None
+    )
+    source = Source(name, text, signature, tiling.num_warps, "tl.device_assert" in body, multiples)
     return PrintedKernel(source, tuple(printer.pointers), tuple(printer.numbers), blocks)

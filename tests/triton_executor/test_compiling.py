@@ -13,9 +13,10 @@ from tests.triton_executor.checking import check, rms_norm, rotary
 from tests.triton_executor.test_symbolic import PROGRAMS, symbolic_region
 from thunderlite import ops
 from thunderlite.fusion.scheduler import schedule
-from thunderlite.ir import Namer, TensorMeta, TensorProxy, Trace
+from thunderlite.ir import Namer, SizeSymbol, TensorMeta, TensorProxy, Trace
 from thunderlite.ops import dtypes, prims
 from thunderlite.ops.builder import PRIMS
+from thunderlite.ops.operators import bind_operator
 from thunderlite_triton import compiler
 from thunderlite_triton.printer import print_kernel
 
@@ -104,7 +105,11 @@ def test_transformer_kernels_move_16_bytes_at_a_time(tokens, hidden, head):
         *sources(lambda a, b: F.silu(a) * b, x, empty(*x.shape)),
         *sources(lambda x: x.softmax(-1), x),
     ]
-    assert len(kernels) == 4
+    rows = TensorMeta.contiguous((SizeSymbol.make("n", tokens), hidden), torch.bfloat16, CUDA)
+    a, b = TensorProxy("a", rows), TensorProxy("b", rows)
+    negate = bind_operator(torch.ops.aten.neg.default, a, output=b)
+    kernels += sources_of(Trace("region", (a,), (negate,), (b,)))
+    assert len(kernels) == 5
     for ptx in compiler.ptx_of(kernels):
         assert set(re.findall(r"(?:ld|st)\.global\.\w+", ptx)) == {"ld.global.v4", "st.global.v4"}
 

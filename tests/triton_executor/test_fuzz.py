@@ -48,7 +48,7 @@ def random_expression(rng, values):
             f"torch.cat([{a}, {like_a}, -{a}[{before}{start}:]], {dim})",
             f"torch.stack([{a} + 1, {like_a}], {dim})",
             f"F.pad({a}, {[rng.randint(-1, 2) for _ in range(2)]}, value=7)",
-            f"{a}[{before}{b}.flatten()[:5] % {size}]",
+            f"{a}.index_select({dim}, {b}.flatten()[:5] % {size})",
             f"{a}.sum({sorted({dim, other})}, keepdim={rng.random() < 0.5})",
             f"{a} - {a}.amax({dim}, keepdim=True)",
             f"{a} * {like_a}.sum({dim}, keepdim=True)",

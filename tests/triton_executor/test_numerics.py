@@ -56,7 +56,8 @@ def test_division_of_negatives(device, dtype):
     b = torch.tensor([-4, -1, 3, 5], device=device).to(dtype)
 
     def fn(a, b):
-        return a // b, a % b, a.fmod(b), torch.div(a, b, rounding_mode="trunc"), a // -3, a % 4
+        floors = a.floor_divide(b), a.floor_divide(-3), a % b, a % 4
+        return floors, a.fmod(b), torch.div(a, b, rounding_mode="trunc")
 
     check(fn, a, b, exact=True)
 
@@ -67,7 +68,7 @@ def test_integers_wrap(device, dtype):
     x = torch.tensor([limits.min, limits.max, limits.max // 2, 0, 7], dtype=dtype, device=device)
 
     def fn(x):
-        wrapped = (x + 100).double(), (x * 77) // 2, (x - 9) > 100, -x, ~x, x.abs(), x**5
+        wrapped = (x + 100).double(), (x * 77).floor_divide(2), (x - 9) > 100, -x, ~x, x.abs(), x**5
         return wrapped, x.sum(), x.amax(), x << 3, x >> 2, x >> 100
 
     check(fn, x, exact=True)
@@ -120,7 +121,7 @@ def test_bad_index_raises(case):
     x, jitted = torch.randn(5, 3), thunderlite.jit(fn, executors=["triton"], fullgraph=True)
     torch.testing.assert_close(jitted(x, torch.tensor([0, 0])), fn(x, torch.tensor([0, 0])))
     assert thunderlite.last_kernels(jitted)
-    with pytest.raises((IndexError, RuntimeError), match="index out of range"):
+    with pytest.raises((IndexError, RuntimeError), match="out of (range|bounds)"):
         jitted(x, torch.tensor([0, bad]))
 
 

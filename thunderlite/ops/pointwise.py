@@ -124,12 +124,14 @@ def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
         return top / bottom - _signs_differ(prims.fmod(top, bottom), bottom).to(dtype)
 
     def divided(value: Value) -> Value:
+        if b.device.type != "cuda" or isinstance(y, Value):
+            return value / bottom
         # On CUDA, eager multiplies by the reciprocal of a number.
-        if b.device.type == "cuda" and not isinstance(y, Value):
-            if type(y) in (int, float) and y != 0:
-                return value * (1 / y)
+        if rounding_mode is not None:
             return value * (1 / bottom)
-        return value / bottom
+        if type(y) in (int, float) and y != 0:
+            return value * (1 / y)
+        return value * (1 / b.full((), y, torch.float64)).to(value.dtype)
 
     quotient = divided(top)
     if rounding_mode != "floor":
