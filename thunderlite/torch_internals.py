@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
+from torch.jit import _state as _jit_state
 from torch.utils import _device, _python_dispatch
 
 _C: Any = torch._C
@@ -185,7 +186,12 @@ LEGACY_CONSTRUCTOR = type(torch.FloatTensor)
 
 
 def compiled_function_behind(fn: Any) -> Any:
-    """The function inside a wrapper of `torch.compile` or `torch.compiler.disable`, or None."""
+    """The function inside a wrapper of `torch.compile`, `compiler.disable` or `jit.script`."""
+    if type(fn) is torch.jit.ScriptFunction:
+        # One that `jit.trace` made no longer does what its Python does.
+        inner = getattr(fn, "_torchdynamo_inline", None)
+        scripted = inner and _jit_state._try_get_jit_cached_function(inner)
+        return inner if scripted and scripted.qualified_name == fn.qualified_name else None
     if not fn.__globals__.get("__name__", "").startswith("torch._dynamo"):
         return None
     return fn.__dict__.get("_torchdynamo_orig_callable")

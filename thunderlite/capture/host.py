@@ -13,7 +13,7 @@ from thunderlite import torch_internals as internals
 from thunderlite.capture import (
     checks,
     lookasides_python,
-    lookasides_torch,  # noqa: F401 (it fills LOOKASIDES)
+    lookasides_torch,
     numpy_calls,
     tensor_fields,
 )
@@ -39,6 +39,7 @@ from thunderlite.ir.printer import RESERVED_NAMES
 from thunderlite.ops import torch_calls
 
 _POSES = {**POSES, TracedTensor: torch.Tensor}
+_WRAPPERS = (types.FunctionType, torch.jit.ScriptFunction)
 _LRU_CACHE = type(functools.cache(len))
 _CONTEXT_MODULES = ("torch.autograd.", "torch.amp.", "torch.cuda.amp.", "_thread")
 
@@ -235,10 +236,12 @@ class CaptureHost(Host):
             or fn is torch.Tensor
         ):
             return self._call_torch(fn, args, kwargs)
+        if (function := lookasides_torch.autograd_function_of(fn)) is not None:
+            return lookasides_torch.apply_function(self, function, *args, **kwargs)
         if numpy_calls.is_numpy(fn):
             self._rely_on(fn)
             return numpy_calls.call(self.natives, fn, args, kwargs)
-        if kind is types.FunctionType and (inner := internals.compiled_function_behind(fn)):
+        if kind in _WRAPPERS and (inner := internals.compiled_function_behind(fn)):
             self._rely_on(fn)
             if internals.is_compiler_disabled(fn.__dict__):
                 raise Unsupported(f"{describe(inner)} is under torch.compiler.disable")

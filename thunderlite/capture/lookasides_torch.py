@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -177,12 +178,27 @@ def _forward_only(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return cls.forward(ctx, *args, **kwargs)
 
 
-# In torch 2.14 this is a C descriptor, with no function inside.
+def autograd_function_of(fn: Any) -> Any:
+    """The `autograd.Function` whose `apply` this is, on a torch that writes that method in C."""
+    owner = fn.__self__ if type(fn) is types.BuiltinFunctionType else None
+    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    return owner if is_function and fn.__name__ == "apply" else None
+
+
 _APPLY = vars(torch.autograd.Function)["apply"]
 
 
+def autograd_function_of(fn: Any) -> Any:
+    """The subclass of `torch.autograd.Function` whose `apply`, written in C, is `fn`, or None."""
+    if type(fn) is types.BuiltinMethodType and fn.__name__ == "apply":
+        owner = fn.__self__
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            return owner
+    return None
+
+
 @lookaside(getattr(_APPLY, "__func__", _APPLY))
-def _apply_function(host: CaptureHost, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def apply_function(host: CaptureHost, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensors = (a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor))
     if torch.is_grad_enabled() and any(host.tensors.traced(t).requires_grad for t in tensors):
         raise NeedsGradients(f"{cls.__name__}.apply")

@@ -121,6 +121,8 @@ class NativeCalls:
                 or fn.__name__ in _CLASS_HOOKS
             ):
                 return self.pure(fn, args, kwargs)
+        if kind is weakref.ref:
+            return self._reads.call(fn) if self._reads.is_tracked(fn) else invoke(fn, args, kwargs)
         raise unknown(fn)
 
     def pure(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -163,8 +165,6 @@ class NativeCalls:
             return self.pure(fn, args, kwargs)
         if owner is object:
             return self._object_method(fn, args, kwargs)
-        if owner is weakref.ref and name == "__call__":
-            return reads.call(fn, target) if reads.is_tracked(target) else invoke(fn, args, kwargs)
         is_new = not reads.is_tracked(target) and not checks.is_permanent(target)
         if is_new and name in (
             "__init__",

@@ -6,6 +6,7 @@ as a constant if it is *pinned* by identity. Any other object was made during th
 
 from __future__ import annotations
 
+import re
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -289,4 +290,4 @@ class Reads:
 
 def _stem(name: str) -> str:
     """Leave the dicts in which objects and modules keep their attributes out of a name."""
-    return name.removesuffix("__modules").removesuffix("__parameters").removesuffix("_dict")
+    return re.sub(r"(__modules|__parameters|__buffers|_dict)$", "", name)

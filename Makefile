@@ -1,0 +1,35 @@
+# Every target sets up what it needs in $(VENV). To use an environment of your own instead, in which
+# the project is installed, name its interpreter: make test PY=python3
+PYTHON ?= python3
+VENV ?= .venv
+PY ?= $(VENV)/bin/python
+SETUP := $(if $(filter $(VENV)/bin/python,$(PY)),$(VENV)/.installed)
+WORKERS ?= 2
+
+.PHONY: setup demo test test-full lint bench
+
+setup: $(SETUP)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: setup
+	$(PY) examples/demo.py
+
+test: setup
+	$(PY) -m pytest -q -n $(WORKERS)
+
+test-full: setup
+	THUNDERLITE_FULL_TESTS=1 $(PY) -m pytest -q -n $(WORKERS)
+
+lint: setup
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(PY) -c "from importlinter.cli import lint_imports_command as main; main()"
+
+bench: setup
+	$(PY) benchmarks/llama_forward.py
+	$(PY) benchmarks/long_chain.py

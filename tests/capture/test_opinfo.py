@@ -1,0 +1,78 @@
+"""PyTorch's own samples of its operators, captured whole, in float32."""
+
+import copy
+import random
+import warnings
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import thunderlite
+from tests.support import FULL, jit, verify_all
+from thunderlite.ir import trees
+
+# These raise CaptureError. No other operator may, and none may be wrong.
+REFUSED = {}
+# Their values are whatever the memory held.
+UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+
+OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
+
+
+def label(op):
+    return f"{op.name}.{op.variant_test_name}".strip(".")
+
+
+def unseeded(op):
+    """Random operators come wrapped in code that seeds the generator, as the test does too."""
+    fn = op.get_op()
+    if "wrapper_set_seed" not in getattr(getattr(fn, "__code__", None), "co_names", ()):
+        return fn
+    names = {**fn.__globals__, "wrapper_set_seed": lambda fn, *args, **kwargs: fn(*args, **kwargs)}
+    return type(fn)(fn.__code__, names, None, fn.__defaults__, fn.__closure__)
+
+
+def run(fn, sample):
+    args, kwargs = (sample.input, *sample.args), sample.kwargs
+    leaves, spec = trees.flatten((args, kwargs))
+    args, kwargs = spec.unflatten(copy.deepcopy(x) if torch.is_tensor(x) else x for x in leaves)
+    torch.manual_seed(0)
+    return fn(*args, **kwargs), [x for x in trees.leaves((args, kwargs)) if torch.is_tensor(x)]
+
+
+def compare(op):
+    fn = unseeded(op)
+    samples = list(op.sample_inputs("cpu", torch.float32))
+    for sample in random.Random(0).sample(samples, min(len(samples), 30 if FULL else 2)):
+        want, jitted = run(fn, sample), jit(fn)
+        for _ in range(2):
+            got = run(jitted, sample)
+            assert type(got[0]) is type(want[0])
+            if op.name in UNINITIALIZED:
+                assert (got[0].shape, got[0].stride()) == (want[0].shape, want[0].stride())
+            else:
+                torch.testing.assert_close(got, want, equal_nan=True)
+        verify_all(jitted)
+        assert thunderlite.cache_misses(jitted) == 1
+        # Kernels rely on the recorded metadata of what PyTorch computes.
+        recorded = thunderlite.last_traces(jitted)[-1].outputs
+        results = [x for x in trees.leaves(got[0]) if torch.is_tensor(x)]
+        for proxy, result in zip(recorded, results) if len(recorded) == len(results) else ():
+            assert proxy.dtype == result.dtype
+            assert all(type(a) is not int or a == b for a, b in zip(proxy.shape, result.shape, strict=True))
+
+
+@pytest.mark.parametrize("op", OPERATORS if FULL else OPERATORS[::3], ids=label)
+def test_matches_eager(op):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if label(op) in REFUSED:
+            with pytest.raises(thunderlite.CaptureError, match=REFUSED[label(op)]):
+                compare(op)
+        else:
+            compare(op)
+
+
+def test_few_operators_are_refused():
+    assert len(REFUSED) <= 0.015 * len(OPERATORS)
