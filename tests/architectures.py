@@ -1,6 +1,5 @@
 """Tiny stock models with random weights. Each maker returns the model and a maker of its inputs."""
 
-import peft
 import timm
 import torch
 import transformers as hf
@@ -60,6 +59,8 @@ def vision(name, size=32, **config):
 
 
 def lora_llama():
+    import peft
+
     model, inputs = MAKERS["LlamaForCausalLM"]()
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     return peft.get_peft_model(model, config), inputs

@@ -38,6 +38,8 @@ NO_METADATA_ERRORS = (
     fake_tensor.UnsupportedFakeTensorException,
     NotImplementedError,
 )
+# In the error of C code that reads the memory of a tensor that has none.
+MISSING_DATA = "its data is not allocated yet"
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 

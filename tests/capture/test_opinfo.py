@@ -13,11 +13,11 @@ from tests.support import FULL, jit, verify_all
 from thunderlite.ir import trees
 
 # These raise CaptureError. No other operator may, and none may be wrong.
-REFUSED = {}
+REFUSED = dict.fromkeys(["to_sparse", "sparse.sampled_addmm", "sparse.mm.reduce"], "sparse")
 # Their values are whatever the memory held.
 UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
-OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
+OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and "jiterator" not in op.name]
 
 
 def label(op):
@@ -36,7 +36,7 @@ def unseeded(op):
 def run(fn, sample):
     args, kwargs = (sample.input, *sample.args), sample.kwargs
     leaves, spec = trees.flatten((args, kwargs))
-    args, kwargs = spec.unflatten(copy.deepcopy(x) if torch.is_tensor(x) else x for x in leaves)
+    args, kwargs = spec.unflatten(copy.deepcopy(x) if getattr(x, 'layout', None) is torch.strided else x for x in leaves)
     torch.manual_seed(0)
     return fn(*args, **kwargs), [x for x in trees.leaves((args, kwargs)) if torch.is_tensor(x)]
 

@@ -77,7 +77,7 @@ def test_the_verifier_finds_each_kind_of_fault():
         "the return value": (sin,),
         "no subsymbol makes it": (sin, cos.replace(subsymbols=(cos.subsymbols[0].replace(output=None),))),
         "1 sizes and 0 strides": (sin.replace(output=crooked),),
-        "s9, which is not an input": (sin.replace(output=unknown),),
+        "s9, which is not defined": (sin.replace(output=unknown),),
     }
     verify(trace)
     for message, statements in faults.items():

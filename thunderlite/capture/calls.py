@@ -75,6 +75,11 @@ class CallRecorder:
             return invoke(fn, args, kwargs)
         if name == "scaled_dot_product_attention":
             self._reads.call(internals.attention_settings)
+        if name == "tensor_split":
+            # Its C code would read the positions from memory, and its results must stay views.
+            given = kwargs.pop("tensor_indices_or_sections", None)
+            positions = args[1:2] if given is None else (given,)
+            args = (*args[:1], *map(self._as_numbers, positions), *args[2:])
         if name in _FROM_DATA:
             data = (
                 args[name == "new_tensor"] if args[name == "new_tensor" :] else kwargs.get("data")
@@ -117,6 +122,13 @@ class CallRecorder:
         named = {key: _ir(self._argument(value, leaves)) for key, value in kwargs.items()}
         return self._operators.value_of(BoundSymbol(symbol, _ir(args), named), leaves)
 
+    def _as_numbers(self, value: Any) -> Any:
+        return (
+            self.call(internals.TensorBase.tolist, (value,), {})
+            if torch.is_tensor(value)
+            else value
+        )
+
     def read_view(self, tensor: torch.Tensor, name: str) -> Any:
         symbol, traced = torch_calls.property_symbol(name), self._tensors.traced(tensor)
         return self.record(symbol, symbol.fn, (traced,), {}, [traced])
@@ -134,6 +146,14 @@ class CallRecorder:
             with internals.python_dispatcher() if symbolic else contextlib.nullcontext(), operators:
                 result = invoke(fn, args, kwargs)
         except Exception as error:
+            if (
+                internals.MISSING_DATA in str(error)
+                and not any(op.writes for op in operators.pending)
+                and operators.is_whole
+            ):
+                # Its C code reads a tensor's memory, as that of a packed RNN reads the lengths.
+                operators.begin(source)
+                return operators.run_for_real(BoundSymbol(symbol, ir_args, ir_kwargs), leaves)
             operators.flush()
             if torch.is_grad_enabled() and "leaf Variable that requires grad" in str(error):
                 raise NeedsGradients(symbol.name) from None

@@ -178,6 +178,10 @@ def _forward_only(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return cls.forward(ctx, *args, **kwargs)
 
 
+# It makes the class of the backward node, which a Function that is defined during capture can spare.
+_answers(None, type(torch.autograd.Function).__init__)
+
+
 def autograd_function_of(fn: Any) -> Any:
     """The `autograd.Function` whose `apply` this is, on a torch that writes that method in C."""
     owner = fn.__self__ if type(fn) is types.BuiltinFunctionType else None
@@ -186,6 +190,10 @@ def autograd_function_of(fn: Any) -> Any:
 
 
 _APPLY = vars(torch.autograd.Function)["apply"]
+
+
+# It makes the class of the backward node, which a Function that is defined during capture can spare.
+_answers(None, type(torch.autograd.Function).__init__)
 
 
 def autograd_function_of(fn: Any) -> Any:

@@ -163,6 +163,8 @@ class NativeCalls:
                 # An instance of a subclass, whose value no guard can name.
                 reads.pin(target)
             return self.pure(fn, args, kwargs)
+        if fn is type.__init__:
+            return None
         if owner is object:
             return self._object_method(fn, args, kwargs)
         is_new = not reads.is_tracked(target) and not checks.is_permanent(target)

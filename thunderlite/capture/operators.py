@@ -28,7 +28,7 @@ from thunderlite.ir import (
 )
 from thunderlite.ops import metadata
 from thunderlite.ops.metadata import TensorResult, to_ir
-from thunderlite.ops.operators import bind_operator, named_arguments, operator_symbol
+from thunderlite.ops.operators import bind_operator, named_arguments, operator_symbol, out_of_place
 from thunderlite.transforms.dead_code import needed_for
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ _ARGUMENT_TYPES = (
 
 def _dynamic_dim(op: Any, args: Any, kwargs: Any, position: int, result: Any) -> int | None:
     """The dimension of a result whose size depends on data."""
-    if torch.Tag.dynamic_output_shape not in op.tags or result.ndim == 0:
+    if torch.Tag.dynamic_output_shape not in getattr(op, "tags", ()) or result.ndim == 0:
         return None
     name = operator_symbol(op).name
     if "unique" not in name:
@@ -117,7 +117,7 @@ class OperatorRecorder(internals.DispatchMode):
             if cannot_run:
                 raise Unsupported(f"the results of {op} can't be told from metadata") from None
             # The real kernel decides: it has the answer, or else the error that eager would raise.
-            return self._run_for_real(statement, flat)
+            return self.run_for_real(statement, flat)
         is_constant = self._is_constant(statement, flat)
         made = [self._result(leaf, statement, flat, is_constant) for leaf in results.leaves]
         # `out=` may have been given new memory.
@@ -199,7 +199,7 @@ class OperatorRecorder(internals.DispatchMode):
 
     def _resize(self, tensor: TracedTensor, meta: Any) -> None:
         if tensor.slot.proxy.numel() != 0:
-            raise Unsupported("a tensor that has elements is resized in place")
+            raise Unsupported("a tensor that has elements grows in place")
         meta = metadata.with_stand_ins(meta, self._values.from_ir)
         options = {"dtype": meta.dtype, "device": meta.device}
         new = self.record(
@@ -214,10 +214,22 @@ class OperatorRecorder(internals.DispatchMode):
         if name in ("resize_", "resize_as_") and not kwargs.get("memory_format"):
             shape = tuple(map(to_ir, args[1] if name == "resize_" else args[1].shape))
             meta = tensor.slot.proxy.meta
-            if shape != meta.shape:
-                self._resize(tensor, meta.contiguous(shape, meta.dtype, meta.device))
+            wanted = meta.contiguous(shape, meta.dtype, meta.device)
+            if shape == meta.shape:
+                self.is_whole = False
+            elif (
+                metadata.is_static(wanted)
+                and meta.is_dense()
+                and 0 < sizes.numel(shape) <= sizes.hint(tensor.slot.proxy.numel())
+                and metadata.is_static(meta)
+            ):
+                self._tensors.rebind(
+                    tensor, self.record(aten.as_strided.default, tensor, shape, wanted.strides)
+                )
+            else:
+                self._resize(tensor, wanted)
             return args[0]
-        view = getattr(getattr(aten, name[:-1], None), op.__name__.partition(".")[2], None)
+        view = out_of_place(op)
         if view is None or Tag.VIEW not in operator_symbol(view).tags:
             raise Unsupported(f"{op} changes which memory a tensor uses")
         # Inside a call, the change is to a tensor of the call's own unless the call is in place.
@@ -265,10 +277,9 @@ class OperatorRecorder(internals.DispatchMode):
         with self._modes.as_caller():
             return trace.replace(decorators=decorators).python_callable()()
 
-    def _run_for_real(self, statement: BoundSymbol, flat: list[Any]) -> Any:
+    def run_for_real(self, statement: BoundSymbol, flat: list[Any]) -> Any:
+        """The results of a statement that writes nothing, with metadata as its kernel gives it."""
         op: Any = statement.sym.fn
-        if "Tensor" not in str(internals.schema_of(op)).rpartition("->")[2]:
-            return self.value_of(statement, flat)
         if self._is_constant(statement, flat):
             leaves, spec = trees.flatten(self._fold(statement))
             self.is_whole = False

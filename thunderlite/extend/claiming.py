@@ -62,7 +62,7 @@ class Claimer:
     def _absorbs(self, name: str, view: BoundSymbol) -> bool:
         """Whether a fusion executor can do a view within its kernels."""
         fuser = self.fusers[name]
-        return view.executor in (None, TORCH.name) and (
+        return view.executor in (name, TORCH.name) and (
             self._can_fuse(fuser, view)
             or (view.is_composite and all(self._can_fuse(fuser, op) for op in view.operators()))
         )

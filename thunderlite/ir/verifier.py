@@ -17,7 +17,9 @@ class InvalidTrace(Exception):
 class _Verifier:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.sizes = {p.symbol for p in trace.inputs if isinstance(p, NumberProxy)}
+        # A prologue defines its sizes itself.
+        defined = (*trace.inputs, *(p for bsym in trace.bound_symbols for p in bsym.outputs))
+        self.sizes = {p.symbol for p in defined if isinstance(p, NumberProxy)}
 
     def fail(self, where: BoundSymbol | str, problem: str) -> InvalidTrace:
         place = where if isinstance(where, str) else f"`{where.sym.name}`"
@@ -56,7 +58,7 @@ class _Verifier:
         mentioned = [*bsym.flat_args, *(size for t in tensors for size in t.shape)]
         for symbol in sizes.symbols_in(mentioned):
             if symbol not in self.sizes:
-                raise self.fail(bsym, f"uses the size {symbol.name}, which is not an input")
+                raise self.fail(bsym, f"uses the size {symbol.name}, which is not defined")
         if Tag.VIEW in bsym.tags and not bsym.is_composite:
             base = bsym.inputs[0] if bsym.inputs else None
             if isinstance(base, TensorProxy) and any(t.device != base.device for t in tensors):

@@ -42,6 +42,21 @@ def operator_symbol(op: Any, also_written: tuple[int, ...] = ()) -> Symbol:
     return Symbol(name, op, Level.OPERATOR, frozenset(tags), written + also_written, path)
 
 
+@functools.cache
+def out_of_place(op: Any) -> Any:
+    """`add.Tensor` for `add_.Tensor` and for `add.out`, or None if there is no such operator."""
+
+    def signature(op: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in internals.schema_of(op).arguments if not a.is_out]
+
+    if not isinstance(op, internals.OPERATOR_TYPES) or op.namespace != "aten":
+        return None
+    packet = getattr(aten, operator_symbol(op).name.removesuffix("_"), None)
+    candidates = (getattr(packet, name) for name in (packet.overloads() if packet else ()))
+    pure = (c for c in candidates if not internals.schema_of(c).is_mutable)
+    return next((c for c in pure if signature(c) == signature(op)), None)
+
+
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of a call under its name in the schema, defaults included."""
     return {

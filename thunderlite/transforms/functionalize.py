@@ -8,13 +8,11 @@ An in-place operator that no fuser wants is left alone: PyTorch runs it best as 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from thunderlite import torch_internals as internals
 from thunderlite.ir import (
     Aliases,
     BoundSymbol,
@@ -27,27 +25,16 @@ from thunderlite.ir import (
     trees,
 )
 from thunderlite.ops import metadata
-from thunderlite.ops.operators import bind_operator
+from thunderlite.ops.operators import bind_operator, out_of_place
 
 aten = torch.ops.aten
 
 
-def _signature(op: Any) -> list[tuple[str, str]]:
-    return [(a.name, str(a.type)) for a in internals.schema_of(op).arguments if not a.is_out]
-
-
-@functools.cache
 def _pure_variant(op: Any) -> Any:
-    """`add` for `add_` and for `add.out`. None unless it is elementwise."""
-    if not isinstance(op, internals.OPERATOR_TYPES) or op.namespace != "aten":
-        return None
-    name = op.__name__.partition(".")[0].removesuffix("_")
-    packet = getattr(aten, name, None)
-    for overload in packet.overloads() if packet else ():
-        pure = getattr(packet, overload)
-        if not internals.schema_of(pure).is_mutable and _signature(pure) == _signature(op):
-            return pure if torch.Tag.pointwise in pure.tags or name in ("copy", "fill") else None
-    return None
+    """None unless it is elementwise, so that its result can take its destination's layout."""
+    pure = out_of_place(op)
+    is_copy = getattr(pure, "overloadpacket", None) in (aten.copy, aten.fill)
+    return pure if pure and (is_copy or torch.Tag.pointwise in pure.tags) else None
 
 
 def _repeats_elements(meta: TensorMeta) -> bool:
