@@ -69,6 +69,7 @@ def test_prims_print_as_python_that_runs():
         lambda x: x.long() ** x.long(),
         lambda x: x.to(torch.uint8) < 300,
         lambda x: x.half() // 3,
+        lambda x: x.clamp(min=float("nan")),
         lambda x: x.add_(1),
         lambda x: torch.add(x, x, out=x),
         lambda x: F.batch_norm(x[:, None], None, None, training=True),

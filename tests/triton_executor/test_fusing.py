@@ -65,6 +65,23 @@ def test_rotary_embedding(randn, dtype):
     check(rotary, randn(2, 9, 48, dtype=dtype), *tables, kernels=1, exact=True)
 
 
+def test_norm_of_each_head_joins_the_rotary_embedding(randn):
+    def fn(q, cos, sin):
+        heads = q.view(2, 9, 3, 16)
+        heads = heads * torch.rsqrt(heads.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return rotary(heads.view(q.shape), cos, sin)
+
+    check(fn, randn(2, 9, 48), randn(1, 9, 16), randn(1, 9, 16), kernels=1)
+
+
+def test_rows_chosen_by_a_mask(randn):
+    def fn(x):
+        rows = x[x[:, 0] > 0]
+        return rows * 2, rows.sum(0), rows.softmax(1), torch.cat([rows, x]).amax(0)
+
+    check(fn, randn(20, 8), left=["nonzero"])
+
+
 def test_embedding_joins_the_norm_after_it(randn, device):
     ids = torch.randint(50, (2, 7), device=device)
     args = randn(50, 96), ids, randn(7, 96), randn(96)

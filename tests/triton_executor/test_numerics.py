@@ -121,7 +121,7 @@ def test_bad_index_raises(case):
     x, jitted = torch.randn(5, 3), thunderlite.jit(fn, executors=["triton"], fullgraph=True)
     torch.testing.assert_close(jitted(x, torch.tensor([0, 0])), fn(x, torch.tensor([0, 0])))
     assert thunderlite.last_kernels(jitted)
-    with pytest.raises((IndexError, RuntimeError), match="out of (range|bounds)"):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
         jitted(x, torch.tensor([0, bad]))
 
 

@@ -22,6 +22,8 @@ def operand(b: Builder, x: Any, dtype: torch.dtype, *, rounded: bool = True) -> 
     if isinstance(x, Value):
         return x.to(dtype).to(wide)
     require(dtypes.fits(x, dtype if rounded else wide))
+    # What eager makes of a NaN constant, as in `clamp(min=nan)`, varies with the kernel.
+    require(not (rounded and type(x) is float and math.isnan(x)))
     return b.full((), x, dtype if rounded or dtype == torch.bool else wide).to(wide)
 
 
