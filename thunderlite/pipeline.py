@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from thunderlite.extend import Executor
 from thunderlite.extend.claiming import Claimer, claim
 from thunderlite.extend.fusing import fuse
-from thunderlite.extend.registry import default_executors
+from thunderlite.extend.registry import default_executors, name_if_known, resolve_executors
 from thunderlite.ir import Trace
 from thunderlite.transforms import (
     Transform,
@@ -30,6 +30,14 @@ class Options:
     transforms: Sequence[Transform] = ()
     fullgraph: bool = False
     disable_inplace_copy_check: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        executors = self.executors and tuple(map(name_if_known, self.executors))
+        return {**vars(self), "executors": executors}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        executors = state["executors"] and resolve_executors(state["executors"])
+        vars(self).update(state, executors=executors)
 
 
 class Stages(NamedTuple):

@@ -194,6 +194,7 @@ def compiled_function_behind(fn: Any) -> Any:
         inner = getattr(fn, "_torchdynamo_inline", None)
         scripted = inner and _jit_state._try_get_jit_cached_function(inner)
         return inner if scripted and scripted.qualified_name == fn.qualified_name else None
-    if not fn.__globals__.get("__name__", "").startswith("torch._dynamo"):
-        return None
-    return fn.__dict__.get("_torchdynamo_orig_callable")
+    module = fn.__globals__.get("__name__", "")
+    if module == "torch._compile":
+        return fn.__dict__.get("__wrapped__")
+    return fn.__dict__.get("_torchdynamo_orig_callable") if module[:13] == "torch._dynamo" else None

@@ -10,12 +10,13 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import thunderlite
 from tests.support import FULL, jit, verify_all
-from thunderlite.ir import trees
+from thunderlite.ir import sizes, trees
 
 # These raise CaptureError. No other operator may, and none may be wrong.
 REFUSED = dict.fromkeys(["to_sparse", "sparse.sampled_addmm", "sparse.mm.reduce"], "sparse")
 # Their values are whatever the memory held.
 UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+NEED_THEIR_LAYOUT = {"view", "view_as", "view_copy", "view_as_complex", "resize_", "resize_as_"}
 
 OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and "jiterator" not in op.name]
 
@@ -41,10 +42,23 @@ def run(fn, sample):
     return fn(*args, **kwargs), [x for x in trees.leaves((args, kwargs)) if torch.is_tensor(x)]
 
 
+def transposed(x):
+    """The same values, with the order of the dimensions in memory reversed."""
+    if not torch.is_tensor(x) or x.layout != torch.strided:
+        return x
+    order = list(reversed(range(x.ndim)))
+    return x.permute(order).contiguous().permute(order)
+
+
+def strides_that_count(shape, strides):
+    return [step for size, step in zip(shape, strides) if size != 1 and 0 not in shape]
+
+
 def compare(op):
     fn = unseeded(op)
     samples = list(op.sample_inputs("cpu", torch.float32))
-    for sample in random.Random(0).sample(samples, min(len(samples), 30 if FULL else 2)):
+    samples = random.Random(0).sample(samples, min(len(samples), 20 if FULL else 2))
+    for sample in samples + [s.transform(transposed) for s in samples[:4] if "as_strided" not in op.name and op.name not in NEED_THEIR_LAYOUT]:
         want, jitted = run(fn, sample), jit(fn)
         for _ in range(2):
             got = run(jitted, sample)
@@ -60,7 +74,9 @@ def compare(op):
         results = [x for x in trees.leaves(got[0]) if torch.is_tensor(x)]
         for proxy, result in zip(recorded, results) if len(recorded) == len(results) else ():
             assert proxy.dtype == result.dtype
-            assert all(type(a) is not int or a == b for a, b in zip(proxy.shape, result.shape, strict=True))
+            shape, strides = (tuple(map(sizes.hint, part)) for part in proxy.meta[:2])
+            assert shape == result.shape
+            assert strides_that_count(shape, strides) == strides_that_count(shape, result.stride())
 
 
 @pytest.mark.parametrize("op", OPERATORS if FULL else OPERATORS[::3], ids=label)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import types
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,8 +51,19 @@ _OTHER_WRITES = frozenset(
 _STORED = {"append": 1, "appendleft": 1, "insert": 2, "__setitem__": 2}
 
 
+_TAKES_POSITION = frozenset(
+    "__getitem__ __setitem__ __delitem__ insert pop rotate __mul__ __rmul__ __imul__".split()
+)
+
+# Calls a method of a tensor, such as `item`, that gives a number.
+NumberIn = Callable[[torch.Tensor, str], Any]
+
+
 class ContainerCalls:
-    def __init__(self, reads: Reads, journal: Journal, values: RuntimeValues) -> None:
+    def __init__(
+        self, reads: Reads, journal: Journal, values: RuntimeValues, number_in: NumberIn
+    ) -> None:
+        self._number_in = number_in
         self._reads, self._journal, self._values = reads, journal, values
 
     def method(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,7 +78,7 @@ class ContainerCalls:
             return self._keyed(fn, target, (args[0], self.key(args[1]), *args[2:]), kwargs)
         if name == "numel" and has_runtime_value(target):
             return math.prod(target)
-        if name in _LOOKS_INSIDE and has_runtime_value(args) and name == "__repr__":
+        if name in _LOOKS_INSIDE and has_runtime_value(args):
             args = self._values.specialize(args)
             target = args[0]
         stored = None if type(args[1:2] and args[1]) is slice else _STORED.get(name)
@@ -90,7 +102,9 @@ class ContainerCalls:
     def operand(self, kind: type, value: Any, method: str = "") -> Any:
         """An argument that a container of this kind reads: a position, or values to take in."""
         if type(value) in POSES or type(value) is slice:
-            return self._values.specialize(value)
+            return self._values.specialize(self._as_index(value))
+        if isinstance(value, torch.Tensor) and method in _TAKES_POSITION:
+            return self._values.specialize(self._as_index(value))
         is_set = issubclass(kind, set | frozenset)
         if is_set and method in ("add", "discard", "remove", "__contains__"):
             return self.key(value)
@@ -99,6 +113,8 @@ class ContainerCalls:
             value = list(value)
         if container_kind(value) is None or isinstance(value, dict):
             return value
+        if kind is torch.Size:
+            return tuple(map(self._as_index, contents(value))) if method == "" else value
         if is_set and not isinstance(value, set | frozenset):
             return type(value)(map(self.key, value)) if type(value) in (list, tuple) else value
         if issubclass(kind, dict) and all(
@@ -108,6 +124,11 @@ class ContainerCalls:
                 self._reads.shallow(pair)
             return [(self.key(key), item) for key, item in contents(value)]
         return value
+
+    def _as_index(self, value: Any) -> Any:
+        if type(value) is slice:
+            return slice(*map(self._as_index, (value.start, value.stop, value.step)))
+        return self._number_in(value, "__index__") if isinstance(value, torch.Tensor) else value
 
     def _keyed(self, fn: Any, mapping: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, key = fn.__name__, args[1]

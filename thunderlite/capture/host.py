@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from contextvars import Token
 from typing import Any
@@ -60,7 +61,8 @@ class CaptureHost(Host):
         self.calls = CallRecorder(
             reads, tensors, values, self.segments, operators, self.current_line
         )
-        self.natives = NativeCalls(reads, values, ContainerCalls(reads, self.journal, values))
+        containers = ContainerCalls(reads, self.journal, values, self._number_in)
+        self.natives = NativeCalls(reads, values, containers, self._number_in)
         self.made_classes: set[type] = set()
         # Of context variables that the program has set and not reset.
         self.tokens: list[Token[Any]] = []
@@ -79,6 +81,7 @@ class CaptureHost(Host):
         return any(
             f.catches_exceptions and (f.in_except_try or any(map(may_swallow, f.with_exits)))
             for f in self.vm.frames
+            if not is_library_frame(f.code)
         )
 
     # Objects
@@ -94,6 +97,12 @@ class CaptureHost(Host):
                 reads.prologue.guard("{0} is not {1}", reads.source(a), reads.source(b))
         return a is b
 
+    def concrete(self, value: Any) -> Any:
+        return self.values.specialize(value)
+
+    def _number_in(self, tensor: torch.Tensor, method: str) -> Any:
+        return self.calls.call(getattr(internals.TensorBase, method), (tensor,), {})
+
     def _class_dict(self, cls: type) -> dict[str, Any]:
         namespace = checks.mapping_behind(namespace_of(cls))
         if cls not in self.made_classes:
@@ -104,6 +113,9 @@ class CaptureHost(Host):
         key = id(cls), name, id(after)
         if key not in self._lookups:
             mro = mro_of(cls)
+            can_change = is_python_class(cls) and cls not in self.made_classes
+            if can_change and self.reads.first_time("mro", id(cls)):
+                self.reads.prologue.guard("{0}.__mro__ == {1}", cls, Opaque(mro))
             value = MISSING
             for base in mro if after is None else mro[mro.index(after) + 1 :]:
                 if is_python_class(base):
@@ -203,7 +215,10 @@ class CaptureHost(Host):
         self, name: str, namespace: Any, fromlist: Any, level: int
     ) -> types.ModuleType:
         with self.modes.as_caller():
-            return super().import_module(name, namespace, fromlist, level)
+            module = super().import_module(name, namespace, fromlist, level)
+        self.reads.pin(sys.modules, "modules")
+        self.reads.key(sys.modules, name if fromlist and not level else module.__name__)
+        return module
 
     # Calls
 
@@ -243,7 +258,11 @@ class CaptureHost(Host):
             return numpy_calls.call(self.natives, fn, args, kwargs)
         if kind in _WRAPPERS and (inner := internals.compiled_function_behind(fn)):
             self._rely_on(fn)
-            if internals.is_compiler_disabled(fn.__dict__):
+            # torch shields some of its own functions from Dynamo, which is no concern here.
+            is_torchs = str(getattr(inner, "__module__", "")).startswith("torch.")
+            if internals.is_compiler_disabled(fn.__dict__) and not (
+                is_torchs and type(inner) is types.FunctionType
+            ):
                 raise Unsupported(f"{describe(inner)} is under torch.compiler.disable")
             self.reads.pin(inner)
             return Redirect(inner, args, kwargs)

@@ -19,9 +19,12 @@ import types
 import warnings
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from thunderlite.capture import checks
 from thunderlite.capture.lookasides import lookaside, lookaside_with_callee
 from thunderlite.capture.runtime_values import POSES
+from thunderlite.capture.traced_tensor import TracedTensor
 from thunderlite.capture.unsupported import Unsupported, invoke
 from thunderlite.interpreter import MISSING, Frame
 from thunderlite.ir import Level, Opaque, Symbol, Tag
@@ -164,8 +167,15 @@ def _log(
 ) -> None:
     if kwargs.get("exc_info") or kwargs.get("stack_info"):
         raise Unsupported("a stack trace is logged")
-    # Anything that could change before the epilogue runs is turned into text now.
-    if not all(type(x) in POSES or checks.is_constant(x) for x in (message, *args)):
+    # Anything that could change before the epilogue runs is copied, or turned into text now.
+    host.reads.shallow(args)
+    args = tuple(
+        host.vm.call(torch.clone, (x,)) if isinstance(x, torch.Tensor) else x for x in args
+    )
+    if (
+        not all(type(x) in (*POSES, TracedTensor) or checks.is_constant(x) for x in args)
+        or host.type_of(message) is not str
+    ):
         message = host.vm.call(str, (message,))
         if args:
             lone_mapping = len(args) == 1 and isinstance(args[0], dict)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import operator
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +15,10 @@ from thunderlite import torch_internals as internals
 from thunderlite.capture import checks, modes
 from thunderlite.capture.lookasides import lookaside, lookaside_with_callee
 from thunderlite.capture.lookasides_python import query
+from thunderlite.capture.runtime_values import POSES
 from thunderlite.capture.unsupported import NeedsGradients, Unsupported, invoke
 from thunderlite.interpreter import MISSING, Redirect
-from thunderlite.ir import BoundSymbol, Level, Symbol, Tag, contexts
+from thunderlite.ir import BoundSymbol, Level, Opaque, Symbol, Tag, contexts, trees
 
 if TYPE_CHECKING:
     from thunderlite.capture.host import CaptureHost
@@ -132,7 +135,7 @@ _MANUAL_SEED = Symbol(
 )
 
 
-@lookaside(torch.manual_seed)
+@lookaside(inspect.unwrap(torch.manual_seed))
 def _manual_seed(host: CaptureHost, /, seed: Any) -> Any:
     statement = _MANUAL_SEED.bind(host.values.specialize(host.vm.call(int, (seed,))))
     host.segments.statements.append(statement.replace(source=host.current_line()))
@@ -192,19 +195,6 @@ def autograd_function_of(fn: Any) -> Any:
 _APPLY = vars(torch.autograd.Function)["apply"]
 
 
-# It makes the class of the backward node, which a Function that is defined during capture can spare.
-_answers(None, type(torch.autograd.Function).__init__)
-
-
-def autograd_function_of(fn: Any) -> Any:
-    """The subclass of `torch.autograd.Function` whose `apply`, written in C, is `fn`, or None."""
-    if type(fn) is types.BuiltinMethodType and fn.__name__ == "apply":
-        owner = fn.__self__
-        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-            return owner
-    return None
-
-
 @lookaside(getattr(_APPLY, "__func__", _APPLY))
 def apply_function(host: CaptureHost, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensors = (a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor))
@@ -213,16 +203,9 @@ def apply_function(host: CaptureHost, cls: Any, /, *args: Any, **kwargs: Any) ->
     return Redirect(_forward_only, (cls, *args), kwargs)
 
 
-@lookaside(torch.utils.checkpoint.checkpoint)
+@lookaside(inspect.unwrap(torch.utils.checkpoint.checkpoint))
 def _checkpoint(host: CaptureHost, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    own = (
-        "use_reentrant",
-        "context_fn",
-        "determinism_check",
-        "debug",
-        "preserve_rng_state",
-        "early_stop",
-    )
+    own = "use_reentrant determinism_check debug preserve_rng_state early_stop".split()
     if "context_fn" in kwargs:
         raise Unsupported("checkpoint is given a context_fn")
     return Redirect(function, args, {k: v for k, v in kwargs.items() if k not in own})
@@ -242,6 +225,38 @@ def _repr(host: CaptureHost, tensor: Any, /, **kwargs: Any) -> Any:
         else _REPR
     )
     return host.calls.value_of(symbol, tensor, **kwargs)
+
+
+def _is_run_time(value: Any) -> bool:
+    return any(isinstance(x, torch.Tensor) or type(x) in POSES for x in trees.leaves(value))
+
+
+def _container_repr(items: Any) -> str:
+    """Interpreted in place of the C code, which can't print what is known only at run time."""
+    if isinstance(items, dict):
+        return "{" + ", ".join([f"{key!r}: {value!r}" for key, value in items.items()]) + "}"
+    text = ", ".join([repr(item) for item in items])
+    return f"[{text}]" if isinstance(items, list) else f"({text}{',' * (len(items) == 1)})"
+
+
+@lookaside(list.__repr__, tuple.__repr__, dict.__repr__)
+def _repr_of_container(host: CaptureHost, items: Any, /) -> Any:
+    return Redirect(_container_repr, (items,), {}) if _is_run_time(items) else MISSING
+
+
+_INTERPOLATE = Symbol("mod", operator.mod, Level.PYTHON)
+
+
+@lookaside(str.__mod__)
+def _interpolate(host: CaptureHost, template: Any, values: Any, /) -> Any:
+    items = values if type(values) is tuple else (values,)
+    is_plain = all(
+        isinstance(x, torch.Tensor) or type(x) in POSES or checks.is_constant(x) for x in items
+    )
+    if is_plain and any(isinstance(x, torch.Tensor) for x in items):
+        kept = tuple(Opaque(x) if checks.is_constant(x) else x for x in items)
+        return host.calls.value_of(_INTERPOLATE, template, kept)
+    return MISSING
 
 
 @lookaside(torch.Tensor.__format__)

@@ -16,7 +16,7 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.capture import checks, containers
 from thunderlite.capture.classes import c_base, mro_of, namespace_of
-from thunderlite.capture.containers import ContainerCalls
+from thunderlite.capture.containers import ContainerCalls, NumberIn
 from thunderlite.capture.inspection import inspect_deeply
 from thunderlite.capture.reads import Reads, container_kind
 from thunderlite.capture.runtime_values import POSES, RuntimeValues, has_runtime_value
@@ -91,7 +91,10 @@ def _declines(owner: type, name: str, other: Any) -> bool:
 
 
 class NativeCalls:
-    def __init__(self, reads: Reads, values: RuntimeValues, containers: ContainerCalls) -> None:
+    def __init__(
+        self, reads: Reads, values: RuntimeValues, containers: ContainerCalls, number_in: NumberIn
+    ) -> None:
+        self._number_in = number_in
         self._reads, self._values, self._containers = reads, values, containers
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -108,6 +111,9 @@ class NativeCalls:
                 return invoke(fn, (self._containers.operand(set, args[0]), *args[1:]), kwargs)
             if fn in _ITERATOR_MAKERS or owner is itertools or owner is itertools.chain:
                 return self._iterator(fn, (), args, kwargs)
+            if fn is issubclass and checks.is_constant(args):
+                # A class can be registered with an abstract base at any time.
+                return self._reads.call(fn, *args)
             if fn in internals.state_queries() and checks.is_constant(args):
                 return self._reads.call(fn, *args, **kwargs)
             in_pure_module = fn.__module__ in _PURE_MODULES and fn.__name__ not in _IMPURE_NAMES
@@ -128,6 +134,10 @@ class NativeCalls:
     def pure(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a function whose result depends on the contents of its arguments alone."""
         args = tuple(list(a) if is_reentrant(a) and hasattr(a, "__next__") else a for a in args)
+        if fn is range or getattr(fn, "__module__", None) == "math":
+            args = tuple(
+                self._number_in(a, "item") if isinstance(a, torch.Tensor) else a for a in args
+            )
         everything = (*args, *kwargs.values())
         if has_runtime_value(everything):
             if self._only_values(everything):
@@ -223,7 +233,9 @@ class NativeCalls:
         raise unknown(cls)
 
     def _iterator(self, fn: Any, head: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
-        for arg in (*args, *kwargs.values()):
+        for arg in (*args[fn is itertools.repeat :], *kwargs.values()):
+            if isinstance(arg, torch.Tensor) and fn is not functools.reduce:
+                raise Unsupported(f"{describe(fn)} needs the values of a tensor")
             if container_kind(arg) is not None:
                 self._reads.keys(arg)
         args = tuple(self._values.specialize(a) if type(a) in POSES else a for a in args)

@@ -14,7 +14,7 @@ from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.segments import SegmentBuilder
 from thunderlite.capture.tensors import Tensors
 from thunderlite.capture.traced_tensor import Memory, TracedTensor
-from thunderlite.capture.unsupported import Unsupported
+from thunderlite.capture.unsupported import Unsupported, invoke
 from thunderlite.ir import (
     BoundSymbol,
     NumberProxy,
@@ -26,7 +26,7 @@ from thunderlite.ir import (
     sizes,
     trees,
 )
-from thunderlite.ops import metadata
+from thunderlite.ops import layouts, metadata
 from thunderlite.ops.metadata import TensorResult, to_ir
 from thunderlite.ops.operators import bind_operator, named_arguments, operator_symbol, out_of_place
 from thunderlite.transforms.dead_code import needed_for
@@ -110,10 +110,13 @@ class OperatorRecorder(internals.DispatchMode):
             results = metadata.results_of(op, ir, spec, self._values.from_ir)
         except Exception as error:
             cannot_run = statement.writes or Tag.VIEW in statement.tags
-            if not isinstance(error, internals.NO_METADATA_ERRORS) and (
-                cannot_run or self._in_try()
-            ):
-                raise
+            if not isinstance(error, internals.NO_METADATA_ERRORS):
+                if self._in_try() and Tag.RANDOM not in statement.tags:
+                    # A handler must get the kernel's own error, whose type may be another.
+                    with self._modes.as_caller():
+                        invoke(op, *spec.unflatten(map(self._example, ir)))
+                elif cannot_run:
+                    raise
             if cannot_run:
                 raise Unsupported(f"the results of {op} can't be told from metadata") from None
             # The real kernel decides: it has the answer, or else the error that eager would raise.
@@ -128,6 +131,11 @@ class OperatorRecorder(internals.DispatchMode):
         statement = statement.replace(args=ir_args, kwargs=ir_kwargs, output=output)
         self._emit(statement, flat, is_constant)
         return results.spec.unflatten(made)
+
+    def _example(self, value: Any) -> Any:
+        if not isinstance(value, TensorProxy):
+            return self._values.specialize(self._values.from_ir(value))
+        return layouts.zeros_like(value.meta)
 
     def _argument(self, op: Any, value: Any) -> Any:
         if not isinstance(value, _ARGUMENT_TYPES):

@@ -40,6 +40,12 @@ def get_executor(name: str) -> Executor:
     return _plugins()[name].load()
 
 
+def name_if_known(executor: Executor) -> str | Executor:
+    """What to store for an executor, so that another process finds its own instance."""
+    is_known = executor.name in _registered or executor.name in _plugins()
+    return executor.name if is_known and get_executor(executor.name) is executor else executor
+
+
 def default_executors() -> tuple[Executor, ...]:
     """The plug-ins that are ready. Each says for which devices it is a default."""
     plugins = map(get_executor, sorted(_plugins()))

@@ -66,6 +66,10 @@ class Host:
     def is_same(self, a: Any, b: Any) -> bool:
         return a is b
 
+    def concrete(self, value: Any) -> Any:
+        """The real str, int or float that a stand-in poses as, for C code that needs one."""
+        return value
+
     def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
         """Find `name` along the MRO of `cls`, unbound. `super()` starts behind `after`."""
         mro = _mro(cls)

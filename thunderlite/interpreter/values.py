@@ -95,8 +95,7 @@ def field(vm: Interpreter, obj: Any, owner: type, name: str) -> Any:
 def concrete(vm: Interpreter, value: Any, cls: type) -> Any:
     """The real str, int or float behind `value`, which may be a stand-in."""
     if not issubclass(type(value), cls):
-        method = {str: str.__str__, int: int.__index__, float: float.__float__}[cls]
-        value = native(vm, method, value)
+        value = vm.host.concrete(value)
         if not issubclass(type(value), cls):
             raise UnsupportedCode(f"the value of a run-time {cls.__name__} is needed")
     return value

@@ -12,7 +12,9 @@ import optree
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.ir import NumberProxy, TensorMeta, TensorProxy, sizes, trees
+from thunderlite.ir import NumberProxy, Tag, TensorMeta, TensorProxy, sizes, trees
+from thunderlite.ops import layouts
+from thunderlite.ops.operators import bind_operator
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CACHE_SIZE = 1 << 16
@@ -79,6 +81,7 @@ def results_of(op: Any, flat: list[Any], spec: Any, from_ir: Callable[[Any], Any
     with _lock:
         results = _ask_fake_tensors(op, flat, spec, from_ir)
     if cacheable:
+        results = _with_real_strides(op, flat, spec, results)
         if len(_cache) >= _CACHE_SIZE:
             _cache.clear()
         _cache[key] = results
@@ -95,6 +98,19 @@ def result_dtype(op: Any, args: Any, kwargs: Any) -> torch.dtype:
 
     flat, spec = trees.flatten((args, kwargs))
     return results_of(op, list(map(example, flat)), spec, lambda leaf: leaf).leaves[0].meta.dtype
+
+
+def _with_real_strides(op: Any, flat: list[Any], spec: Any, results: Results) -> Results:
+    args, kwargs = spec.unflatten(flat)
+    statement = bind_operator(op, *args, **kwargs)
+    if statement.writes or Tag.RANDOM in statement.tags:
+        return results
+    predicted = [leaf.meta for leaf in results.leaves if isinstance(leaf, TensorResult)]
+    metas = iter(layouts.measured(op, flat, spec, predicted))
+    leaves = (
+        x._replace(meta=next(metas)) if isinstance(x, TensorResult) else x for x in results.leaves
+    )
+    return Results(tuple(leaves), results.spec)
 
 
 def _is_dynamic(leaf: Any) -> bool:

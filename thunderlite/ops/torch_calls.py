@@ -31,57 +31,12 @@ _SUBSCRIPTS = {"__getitem__": "{0}[{index}]", "__setitem__": "{0}[{index}] = {2}
 
 # These need no operator: their answers follow from metadata, which is guarded.
 METADATA_QUERIES = frozenset(
-    [
-        "size",
-        "stride",
-        "dim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "element_size",
-        "is_contiguous",
-        "is_floating_point",
-        "is_complex",
-        "is_signed",
-        "is_conj",
-        "is_neg",
-        "get_device",
-        "storage_offset",
-        "type",
-        "has_names",
-        "result_type",
-        "can_cast",
-        "promote_types",
-        "is_same_size",
-        "broadcast_shapes",
-        "shape",
-        "dtype",
-        "device",
-        "ndim",
-        "layout",
-        "itemsize",
-        "nbytes",
-        "names",
-        "requires_grad",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "is_mps",
-        "is_xpu",
-        "is_xla",
-        "is_ipu",
-        "is_mtia",
-        "is_vulkan",
-        "is_sparse",
-        "is_sparse_csr",
-        "is_mkldnn",
-        "is_quantized",
-        "is_nested",
-        "cudnn_is_acceptable",
-        "sparse_dim",
-        "dense_dim",
-        "_fused_sdp_choice",
-    ]
+    """size stride dim ndimension numel nelement element_size is_contiguous is_floating_point
+    is_complex is_signed is_conj is_neg get_device storage_offset type has_names result_type
+    can_cast promote_types is_same_size broadcast_shapes shape dtype device ndim layout
+    itemsize nbytes names requires_grad is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu
+    is_mtia is_vulkan is_sparse is_sparse_csr is_mkldnn is_quantized is_nested
+    cudnn_is_acceptable sparse_dim dense_dim _fused_sdp_choice""".split()
 )
 # These turn a tensor's values into Python's.
 VALUE_QUERIES = frozenset(

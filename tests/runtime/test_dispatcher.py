@@ -1,0 +1,139 @@
+import gc
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import thunderlite
+from tests.support import assert_same, check, jit, names
+from thunderlite import CaptureError, FallbackWarning
+from thunderlite.capture import segments
+from thunderlite.runtime.dispatcher import MAX_COMPILES
+
+X = torch.arange(3.0)
+
+
+def test_the_last_traces_are_those_of_the_last_call():
+    jitted = jit(lambda x, flag: {"y": x.sin() if flag else x.cos()})
+    assert thunderlite.last_traces(jitted) == thunderlite.last_kernels(jitted) == []
+    for flag, name in ((True, "sin"), (False, "cos"), (True, "sin")):
+        jitted(X, flag)
+        assert names(thunderlite.last_traces(jitted)[-1]) == [name]
+    assert (thunderlite.cache_misses(jitted), thunderlite.cache_hits(jitted)) == (2, 1)
+    assert "args[1] is True" in str(thunderlite.last_prologue_traces(jitted)[-1])
+    assert "{'y': t0}" in str(thunderlite.last_epilogue_traces(jitted)[-1])
+
+
+def test_the_cache_keeps_no_argument_or_result_alive():
+    class Box:
+        pass
+
+    def fn(box):
+        return box.x[box.x > 0] * 2
+
+    jitted, box = jit(fn), Box()
+    box.x = X.clone()
+    references = [weakref.ref(value) for value in (box, box.x, jitted(box))]
+    del box
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_threads_that_call_at_once_compile_once(device):
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.GELU()).to(device).requires_grad_(False)
+    jitted, start = jit(net, executors=["triton"]), threading.Barrier(4)
+
+    def work(seed):
+        x = X.to(device) + seed
+        start.wait()
+        for _ in range(5):
+            assert_same(jitted(x), net(x))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert thunderlite.cache_misses(jitted) == 1
+
+
+def test_the_limit_on_compiles():
+    whole, lenient = jit(lambda x, k: x * k), thunderlite.jit(lambda x, k: x * k)
+    for k in range(MAX_COMPILES):
+        whole(X, k), lenient(X, k)
+    message = rf"limit of {MAX_COMPILES} compiles.*k == {MAX_COMPILES - 2}"
+    with pytest.raises(CaptureError, match=message):
+        whole(X, -1)
+    with pytest.warns(FallbackWarning, match=message) as caught:
+        assert_same([lenient(X, -1), lenient(X, -2)], [-X, -2 * X])
+    assert len(caught) == 1
+    assert_same(whole(X, 3), X * 3)
+
+
+def test_the_limit_on_branches():
+    def fn(x):
+        while x > 0:
+            x.sub_(1)
+
+    x = torch.tensor(segments.MAX_SEGMENTS + 5)
+    with pytest.raises(CaptureError, match=f"more than {segments.MAX_SEGMENTS} times"):
+        jit(fn)(x)
+    assert x == segments.MAX_SEGMENTS + 5
+
+
+def test_the_limit_on_operators(monkeypatch):
+    def forever(x):
+        while True:
+            x = x + 1
+
+    assert segments.MAX_OPERATORS >= 200_000
+    monkeypatch.setattr(segments, "MAX_OPERATORS", 1000)
+    with pytest.raises(CaptureError, match="more than 1,000 operators"):
+        jit(forever)(X)
+
+
+def test_recursion_goes_as_deep_as_in_python():
+    def descend(x, depth):
+        return descend(x + 1, depth - 1) if depth else x
+
+    check(descend, X, sys.getrecursionlimit() - 100)
+    with pytest.raises(RecursionError):
+        jit(descend)(X, -1)
+
+
+def test_an_interrupt_leaves_everything_usable():
+    class Interrupt(thunderlite.Transform):
+        armed = True
+
+        def transform_trace_post_optimization(self, computation_trace, **kwargs):
+            if self.armed and "mul" in names(computation_trace):
+                raise KeyboardInterrupt
+            return computation_trace
+
+    def fn(x, log):
+        log.append(1)
+        with torch.no_grad():
+            return x * 2 if x.add_(1).sum() > 0 and x.mul(3).sum() > 0 else x
+
+    jitted, x, log = jit(fn, transforms=[transform := Interrupt()]), X.clone(), []
+    with pytest.raises(KeyboardInterrupt):
+        jitted(x, log)
+    assert_same((x, log, torch.is_grad_enabled()), (X, [], True))
+    transform.armed = False
+    assert_same((jitted(x, log), log), ((X + 1) * 2, [1]))
+
+
+def test_a_transform_changes_the_program_and_a_broken_one_is_named():
+    class SinToCos(thunderlite.Transform):
+        def transform_traces_pre_prologue(self, prologue_trace, computation_trace, epilogue_trace, **kwargs):
+            cos = thunderlite.ir.Symbol("cos", torch.cos)
+            statements = [cos.bind(*b.args, output=b.output) for b in computation_trace.bound_symbols]
+            return prologue_trace, computation_trace.replace(bound_symbols=statements), epilogue_trace
+
+    class Broken(thunderlite.Transform):
+        def transform_trace_post_optimization(self, computation_trace, **kwargs):
+            return computation_trace.replace(bound_symbols=[])
+
+    assert_same(jit(torch.sin, transforms=[SinToCos()])(X), X.cos())
+    with pytest.raises(thunderlite.ir.InvalidTrace, match="After Broken"):
+        jit(torch.sin, transforms=[Broken()])(X)

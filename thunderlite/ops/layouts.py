@@ -1,0 +1,70 @@
+"""Corrects the strides that fake tensors predict, by running the real kernel on zeros.
+
+Programs can see strides, and whether `view` works or `contiguous` copies depends on them. Kernels
+choose them in ways that PyTorch's predictions miss: by backend, or where a size is 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunderlite.ir import TensorMeta, TensorProxy, sizes, trees
+from thunderlite.ops.operators import operator_symbol
+
+# Their results are contiguous whatever they are given, and they cost the most to run.
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+# Zeros could be out of range for other operators that take integers, which a GPU doesn't survive.
+_SAFE_WITH_INDICES = frozenset({"index", "gather", "index_select", "index_put", "scatter", "cat"})
+_CHOOSES_BY_BACKEND = ("attention", "conv", "fft", "linalg")
+# Up to here an elementwise operator is cheap to run. It is mispredicted only where a size is 1.
+_SMALL = 1 << 22
+
+
+def zeros_like(meta: TensorMeta) -> torch.Tensor:
+    """A real tensor with this metadata. Symbolic sizes take their hints."""
+    shape, strides = ([sizes.hint(n) for n in part] for part in (meta.shape, meta.strides))
+    extent = sum(max(size - 1, 0) * step for size, step in zip(shape, strides)) + 1
+    return torch.zeros(extent, dtype=meta.dtype, device=meta.device).as_strided(shape, strides)
+
+
+def _is_standard(meta: TensorMeta) -> bool:
+    return meta.strides == sizes.contiguous_strides(meta.shape)
+
+
+def _is_worth_running(op: Any, given: Sequence[TensorMeta], made: Sequence[TensorMeta]) -> bool:
+    symbol, metas = operator_symbol(op), (*given, *made)
+    if symbol.tags or symbol.name in _PRODUCTS or not given:
+        return False
+    if all(len(meta.shape) < 2 for meta in made) or any(0 in meta.shape for meta in metas):
+        return False
+    if torch.Tag.pointwise in op.tags:
+        is_doubtful = any(1 in m.shape and sizes.numel(m.shape) <= _SMALL for m in made)
+        return is_doubtful and not all(map(_is_standard, metas))
+    has_integers = any(not (m.dtype.is_floating_point or m.dtype is torch.bool) for m in given)
+    if has_integers and symbol.name not in _SAFE_WITH_INDICES:
+        return False
+    return any(part in symbol.name for part in _CHOOSES_BY_BACKEND) or not all(map(_is_standard, metas))
+
+
+def measured(op: Any, flat: list[Any], spec: Any, predicted: list[TensorMeta]) -> list[TensorMeta]:
+    """`predicted`, the static metadata of the tensors that `op` returns, with the real strides."""
+    given = [x.meta for x in flat if isinstance(x, TensorProxy)]
+    if not _is_worth_running(op, given, predicted):
+        return predicted
+    if any(m.device.type == "cuda" for m in given) and torch.cuda.is_current_stream_capturing():
+        return predicted
+    try:
+        args, kwargs = spec.unflatten(zeros_like(x.meta) if isinstance(x, TensorProxy) else x for x in flat)
+        results = [x for x in trees.leaves(op(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+    except (RuntimeError, IndexError, ValueError):
+        # Zeros are no valid input for it, or memory is short.
+        return predicted
+    if len(results) != len(predicted):
+        return predicted
+    return [
+        meta._replace(strides=real.stride()) if real.shape == meta.shape else meta
+        for meta, real in zip(predicted, results)
+    ]
