@@ -1,4 +1,4 @@
-"""Jit a real transformers model, check it against eager, and show its trace, a kernel and timings."""
+"""Jit a real transformers model, check it against eager, and show its trace and a kernel."""
 
 from __future__ import annotations
 
@@ -90,7 +90,9 @@ def main() -> None:
         check(fused, model, ids, "With its kernels run in Triton's interpreter, it")
     show_trace(fused)
     if kernels := thunderlite.last_kernels(fused):
-        print(f"\nOne of its {len(kernels)} generated kernels:\n\n{kernels[-1].get_kernel_source()}")
+        print(
+            f"\nOne of its {len(kernels)} generated kernels:\n\n{kernels[-1].get_kernel_source()}"
+        )
     print(f"First call: {first:.0f} ms. Then {compiled:.2f} ms a call, and eager {eager:.2f} ms.")
 
 

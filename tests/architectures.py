@@ -6,7 +6,12 @@ import transformers as hf
 from torch import nn
 
 MAKERS = {}
-SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 TEXT = {**SMALL, "vocab_size": 96, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = {**TEXT, "num_key_value_heads": 2}
 SEQ2SEQ = {
@@ -62,7 +67,9 @@ def lora_llama():
     import peft
 
     model, inputs = MAKERS["LlamaForCausalLM"]()
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
     return peft.get_peft_model(model, config), inputs
 
 
@@ -85,7 +92,16 @@ stock("GPT2LMHeadModel", text, **{k: v for k, v in TEXT.items() if k != "interme
 stock("Qwen3ForCausalLM", padded, **DECODER, head_dim=8)
 stock("MixtralForCausalLM", text, **DECODER, num_local_experts=4)
 stock("BertForMaskedLM", padded, **TEXT)
-stock("T5ForConditionalGeneration", pair, vocab_size=96, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4)
+stock(
+    "T5ForConditionalGeneration",
+    pair,
+    vocab_size=96,
+    d_model=32,
+    d_kv=8,
+    d_ff=48,
+    num_layers=1,
+    num_heads=4,
+)
 stock("WhisperForConditionalGeneration", speech, **SEQ2SEQ, num_mel_bins=8, max_source_positions=12)
 stock("ViTModel", pixels, **SMALL, image_size=32, patch_size=8)
 vision("resnet18")
@@ -101,16 +117,53 @@ stock("GPTNeoXForCausalLM", padded, **TEXT)
 stock("FalconForCausalLM", text, **TEXT)
 stock("BloomForCausalLM", padded, **TEXT)
 stock("OPTForCausalLM", padded, **TEXT, ffn_dim=48, word_embed_proj_dim=32)
-stock("Qwen3MoeForCausalLM", text, **DECODER, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+stock(
+    "Qwen3MoeForCausalLM",
+    text,
+    **DECODER,
+    num_experts=4,
+    num_experts_per_tok=2,
+    moe_intermediate_size=16,
+)
 stock("MambaForCausalLM", text, vocab_size=96, hidden_size=16, state_size=4, num_hidden_layers=1)
 stock("RobertaModel", padded, **TEXT)
-stock("DebertaV2Model", padded, **TEXT, relative_attention=True, position_buckets=8, pos_att_type=["p2c", "c2p"])
+stock(
+    "DebertaV2Model",
+    padded,
+    **TEXT,
+    relative_attention=True,
+    position_buckets=8,
+    pos_att_type=["p2c", "c2p"],
+)
 stock("ModernBertModel", padded, **TEXT, cls_token_id=1, sep_token_id=2, local_attention=4)
 stock("BartForConditionalGeneration", pair, **SEQ2SEQ)
-stock("CLIPModel", lambda: {**text(), **pixels()}, text_config=TEXT, vision_config={**SMALL, "image_size": 32, "patch_size": 8})
+stock(
+    "CLIPModel",
+    lambda: {**text(), **pixels()},
+    text_config=TEXT,
+    vision_config={**SMALL, "image_size": 32, "patch_size": 8},
+)
 stock("Dinov2Model", pixels, **SMALL, image_size=48, patch_size=8)
-stock("SwinModel", pixels, image_size=32, patch_size=2, embed_dim=8, depths=[2, 2], num_heads=[2, 2], window_size=4)
-stock("Wav2Vec2Model", lambda: {"input_values": torch.randn(2, 200)}, **SMALL, conv_dim=(8, 8), conv_stride=(4, 2), conv_kernel=(8, 3), num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2)
+stock(
+    "SwinModel",
+    pixels,
+    image_size=32,
+    patch_size=2,
+    embed_dim=8,
+    depths=[2, 2],
+    num_heads=[2, 2],
+    window_size=4,
+)
+stock(
+    "Wav2Vec2Model",
+    lambda: {"input_values": torch.randn(2, 200)},
+    **SMALL,
+    conv_dim=(8, 8),
+    conv_stride=(4, 2),
+    conv_kernel=(8, 3),
+    num_conv_pos_embeddings=8,
+    num_conv_pos_embedding_groups=2,
+)
 vision("convnext_atto", depths=(1, 1, 1, 1))
 vision("mobilenetv3_small_050")
 vision("test_efficientnet")

@@ -1,7 +1,7 @@
 """The programs in `cases/`, on which compilers go wrong, with eager as the oracle.
 
-A case is a function `name(compile, device)`. It wraps something with `compile`, calls it and returns
-all that can be observed. It runs once with the identity as `compile`, and once with `jit`.
+A case is a function `name(compile, device)`. It wraps something with `compile`, calls it and
+returns all that can be observed. It runs once with the identity as `compile`, and once with `jit`.
 """
 
 import importlib
@@ -38,7 +38,8 @@ CASES = {
     f"{path.stem}.{name}": case
     for path in sorted((pathlib.Path(__file__).parent / "cases").glob("[a-z]*.py"))
     for name, case in vars(importlib.import_module(f"tests.cases.{path.stem}")).items()
-    if inspect.isfunction(case) and list(inspect.signature(case).parameters) == ["compile", "device"]
+    if inspect.isfunction(case)
+    and list(inspect.signature(case).parameters) == ["compile", "device"]
 }
 
 

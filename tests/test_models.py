@@ -76,7 +76,13 @@ def test_decoding_with_a_cache_follows_eager():
 def test_generate_calls_the_compiled_forward(cache):
     model, make_inputs = MAKERS["LlamaForCausalLM"]()
     jitted = jit(model.eval())
-    options = {**make_inputs(), "max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
+    options = {
+        **make_inputs(),
+        "max_new_tokens": 4,
+        "min_new_tokens": 4,
+        "cache_implementation": cache,
+        "disable_compile": True,
+    }
     assert torch.equal(jitted.generate(**options), model.generate(**options))
     assert thunderlite.cache_hits(jitted) + thunderlite.cache_misses(jitted) == 4
 

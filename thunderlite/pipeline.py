@@ -32,7 +32,7 @@ class Options:
     disable_inplace_copy_check: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
-        executors = self.executors and tuple(map(name_if_known, self.executors))
+        executors = self.executors and [name_if_known(executor) for executor in self.executors]
         return {**vars(self), "executors": executors}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

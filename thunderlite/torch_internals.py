@@ -29,7 +29,7 @@ OVERRIDE_CHECKS = (
 # Calls that only feed telemetry or a profiler.
 NO_OPS = (_C._log_api_usage_once,)
 set_grad_enabled = _C._set_grad_enabled
-current_cuda_device = getattr(_C, "_cuda_getDevice", None)
+current_cuda_device: Any = getattr(_C, "_cuda_getDevice", None)
 # What a fake tensor raises when an operator's results can't be told from metadata.
 NO_METADATA_ERRORS = (
     fake_tensor.DataDependentOutputException,
@@ -68,7 +68,7 @@ def set_lazy_bits(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
 
 def make_wrapper(cls: type, meta: Any, requires_grad: bool) -> Any:
     """A tensor of class `cls` with this metadata and no memory."""
-    tensor = torch.Tensor._make_wrapper_subclass(
+    tensor: Any = torch.Tensor._make_wrapper_subclass(
         cls,  # type: ignore[arg-type]
         meta.shape,
         strides=meta.strides,

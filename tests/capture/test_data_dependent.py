@@ -53,7 +53,13 @@ def test_numbers_stay_run_time_values(agrees):
         n, total = x.argmax().item(), x.sum().item()
         assert isinstance(n, int) and type(total) is float
         mean = total / (n + 1)
-        return x * mean + n * 2 - math.sqrt(abs(total)), n // 2, round(mean, 1), f"{n}:{mean:.1f}", -n % 3
+        return (
+            x * mean + n * 2 - math.sqrt(abs(total)),
+            n // 2,
+            round(mean, 1),
+            f"{n}:{mean:.1f}",
+            -n % 3,
+        )
 
     agrees(fn, [1.0, 2, 0], [5.0, 2, 1], [1.0, 2, 4], compiles=1)
 
@@ -62,7 +68,11 @@ def test_tolist_and_sizes_from_data(agrees):
     def fn(x):
         a, b = x[:2].tolist()
         parts = x.split([a, b, len(x) - a - b])
-        return [part * 2 for part in parts], torch.arange(a + b, device=x.device), torch.tensor([a, b])
+        return (
+            [part * 2 for part in parts],
+            torch.arange(a + b, device=x.device),
+            torch.tensor([a, b]),
+        )
 
     agrees(fn, [2, 3, 0, 0, 0, 0, 0, 0, 0], [4, 2, 1, 1, 1, 1, 1, 1, 1], compiles=1)
 
@@ -169,7 +179,12 @@ def test_a_constant_that_takes_in_data_is_no_longer_one(agrees):
 
 
 def test_comparisons_of_whole_tensors(agrees):
-    agrees(lambda x: (torch.equal(x, x.flip(0)), torch.allclose(x, x.abs()), 1 in x), [1.0, 1], [-2.0, 3], compiles=2)
+    agrees(
+        lambda x: (torch.equal(x, x.flip(0)), torch.allclose(x, x.abs()), 1 in x),
+        [1.0, 1],
+        [-2.0, 3],
+        compiles=2,
+    )
 
 
 def test_packed_sequences():

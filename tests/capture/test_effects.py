@@ -108,7 +108,16 @@ def test_result_types():
         pass
 
     def fn(x):
-        return x.max(0), Items([x]), collections.Counter("aab"), {1, 2}, slice(1, 2), range(3), x.shape, b"b"
+        return (
+            x.max(0),
+            Items([x]),
+            collections.Counter("aab"),
+            {1, 2},
+            slice(1, 2),
+            range(3),
+            x.shape,
+            b"b",
+        )
 
     check(fn, X)
     assert_same(jit(lambda x: Frozen(x + 1))(X).value, X + 1)
@@ -165,7 +174,9 @@ def test_logging(caplog):
     for k in range(2):
         jitted(X + k)
     assert caplog.messages == ["sum tensor(3.), max 2.0", "sum tensor(6.), max 3.0"]
-    assert {(r.pathname, r.lineno) for r in caplog.records} == {(__file__, fn.__code__.co_firstlineno + 2)}
+    assert {(r.pathname, r.lineno) for r in caplog.records} == {
+        (__file__, fn.__code__.co_firstlineno + 2)
+    }
     assert thunderlite.cache_misses(jitted) == 1
     with caplog.at_level(logging.DEBUG):
         jitted(X)
@@ -184,7 +195,9 @@ def test_warnings():
     with pytest.warns(DeprecationWarning) as caught:
         jitted(X), jitted(X)
     line = fn.__code__.co_firstlineno + 1
-    assert [(str(w.message), w.filename, w.lineno) for w in caught] == [("careful", __file__, line)] * 2
+    assert [(str(w.message), w.filename, w.lineno) for w in caught] == [
+        ("careful", __file__, line)
+    ] * 2
 
 
 def test_pythons_random_numbers_follow_eagers_stream():

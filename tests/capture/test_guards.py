@@ -47,7 +47,10 @@ def test_tensor_metadata():
     variants = [x, x.t(), x[:2], x.double(), nn.Parameter(x), x.clone().requires_grad_()]
     with torch.no_grad():
         for variant in variants * 2:
-            assert_same(jitted(variant), (variant * 2, variant.requires_grad, variant.stride(), type(variant).__name__))
+            assert_same(
+                jitted(variant),
+                (variant * 2, variant.requires_grad, variant.stride(), type(variant).__name__),
+            )
     assert (thunderlite.cache_misses(jitted), thunderlite.cache_hits(jitted)) == (6, 6)
 
 
@@ -207,7 +210,11 @@ def test_value_objects():
 
 
 def test_state_of_the_process(monkeypatch):
-    variable, local, module = contextvars.ContextVar("v", default=1), threading.local(), types.ModuleType("plugin")
+    variable, local, module = (
+        contextvars.ContextVar("v", default=1),
+        threading.local(),
+        types.ModuleType("plugin"),
+    )
     module.value = 1
     monkeypatch.setitem(sys.modules, "plugin", module)
 
@@ -218,7 +225,13 @@ def test_state_of_the_process(monkeypatch):
     def fn(x):
         import plugin
 
-        return x * variable.get() + getattr(local, "a", 0) + int(os.environ.get("A_TEST", 0)) + plugin.value + cached()
+        return (
+            x * variable.get()
+            + getattr(local, "a", 0)
+            + int(os.environ.get("A_TEST", 0))
+            + plugin.value
+            + cached()
+        )
 
     module.offset, replacement = 1, types.ModuleType("plugin")
     replacement.value = 8
@@ -246,7 +259,9 @@ def test_modules():
             setter(net[0], "bias", None),
             lambda: setattr(net[2], "forward", torch.sigmoid),
             lambda: nn.utils.parametrize.register_parametrization(net[0], "weight", nn.ReLU()),
-            lambda: handles.append(nn.modules.module.register_module_forward_hook(lambda m, a, out: out + 1)),
+            lambda: handles.append(
+                nn.modules.module.register_module_forward_hook(lambda m, a, out: out + 1)
+            ),
         )
     finally:
         for handle in handles:

@@ -15,10 +15,19 @@ from thunderlite.ir import sizes, trees
 # These raise CaptureError. No other operator may, and none may be wrong.
 REFUSED = dict.fromkeys(["to_sparse", "sparse.sampled_addmm", "sparse.mm.reduce"], "sparse")
 # Their values are whatever the memory held.
-UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+UNINITIALIZED = {
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+}
 NEED_THEIR_LAYOUT = {"view", "view_as", "view_copy", "view_as_complex", "resize_", "resize_as_"}
 
-OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and "jiterator" not in op.name]
+OPERATORS = [
+    op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and "jiterator" not in op.name
+]
 
 
 def label(op):
@@ -37,7 +46,9 @@ def unseeded(op):
 def run(fn, sample):
     args, kwargs = (sample.input, *sample.args), sample.kwargs
     leaves, spec = trees.flatten((args, kwargs))
-    args, kwargs = spec.unflatten(copy.deepcopy(x) if getattr(x, 'layout', None) is torch.strided else x for x in leaves)
+    args, kwargs = spec.unflatten(
+        copy.deepcopy(x) if getattr(x, "layout", None) is torch.strided else x for x in leaves
+    )
     torch.manual_seed(0)
     return fn(*args, **kwargs), [x for x in trees.leaves((args, kwargs)) if torch.is_tensor(x)]
 
@@ -58,7 +69,11 @@ def compare(op):
     fn = unseeded(op)
     samples = list(op.sample_inputs("cpu", torch.float32))
     samples = random.Random(0).sample(samples, min(len(samples), 20 if FULL else 2))
-    for sample in samples + [s.transform(transposed) for s in samples[:4] if "as_strided" not in op.name and op.name not in NEED_THEIR_LAYOUT]:
+    for sample in samples + [
+        s.transform(transposed)
+        for s in samples[:4]
+        if "as_strided" not in op.name and op.name not in NEED_THEIR_LAYOUT
+    ]:
         want, jitted = run(fn, sample), jit(fn)
         for _ in range(2):
             got = run(jitted, sample)

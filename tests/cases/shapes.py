@@ -23,8 +23,7 @@ def size_one_dimensions(compile, device):
     fn = compile(lambda a, b: (a * b).squeeze())
     shapes = [((3, 4), (3, 4)), ((3, 1), (1, 4)), ((1, 4), (1, 1))]
     return [
-        gradients(fn, data(device, *a, grad=True), data(device, *b, grad=True))
-        for a, b in shapes
+        gradients(fn, data(device, *a, grad=True), data(device, *b, grad=True)) for a, b in shapes
     ]
 
 

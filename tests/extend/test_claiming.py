@@ -57,7 +57,9 @@ def test_an_operator_inside_a_call_is_claimed_and_torch_runs_the_rest():
 
 @pytest.mark.parametrize("level", [Level.CALL, Level.OPERATOR, Level.PRIM])
 def test_a_fusion_executor_claims_at_any_level(level):
-    jitted = check(lambda x: F.silu(x).softmax(1) * 2, torch.randn(2, 3), executors=[Toy("toy", level)])
+    jitted = check(
+        lambda x: F.silu(x).softmax(1) * 2, torch.randn(2, 3), executors=[Toy("toy", level)]
+    )
     (fusion,) = fusions(jitted)
     assert fusion.executor == "toy"
     assert len(claims(jitted)) == 1
@@ -68,18 +70,26 @@ def test_two_fusion_executors_share_a_trace(device):
     def fn(x):
         return x.exp().sin().cos() + x.sin()
 
-    jitted = check(fn, torch.randn(3, device=device), executors=[Toy("toy", Level.OPERATOR, {"sin"}), "triton"])
+    jitted = check(
+        fn, torch.randn(3, device=device), executors=[Toy("toy", Level.OPERATOR, {"sin"}), "triton"]
+    )
     assert [f.executor for f in fusions(jitted)] == ["triton", "toy", "triton"]
 
 
 def test_what_nobody_claims_runs_in_torch(device):
-    jitted = check(lambda x: torch.linalg.inv(x.sort().values), torch.randn(3, 3, device=device), executors=["triton"])
+    jitted = check(
+        lambda x: torch.linalg.inv(x.sort().values),
+        torch.randn(3, 3, device=device),
+        executors=["triton"],
+    )
     assert claims(jitted) == [("torch", "sort"), ("torch", "inv")]
 
 
 def test_by_default_triton_takes_only_cuda_tensors(device):
     assert not thunderlite.last_kernels(check(torch.sin, torch.ones(3)))
-    assert bool(thunderlite.last_kernels(check(torch.sin, torch.ones(3, device=device)))) == (device == "cuda")
+    assert bool(thunderlite.last_kernels(check(torch.sin, torch.ones(3, device=device)))) == (
+        device == "cuda"
+    )
 
 
 def test_executors_are_found_by_name():

@@ -12,7 +12,9 @@ from thunderlite.fusion import regions
 @pytest.fixture
 def run(device):
     def run(fn, *shapes):
-        return check(fn, *(torch.randn(shape, device=device) for shape in shapes), executors=["triton"])
+        return check(
+            fn, *(torch.randn(shape, device=device) for shape in shapes), executors=["triton"]
+        )
 
     return run
 
@@ -118,7 +120,9 @@ def all_dead(x):
     return x
 
 
-@pytest.mark.parametrize("fn", [lambda x: None, empty_autocast, all_dead, lambda x: (x[:0] * 2).sin().sum(1)])
+@pytest.mark.parametrize(
+    "fn", [lambda x: None, empty_autocast, all_dead, lambda x: (x[:0] * 2).sin().sum(1)]
+)
 def test_nothing_to_do_launches_no_kernel(fn, run):
     assert thunderlite.last_kernels(run(fn, (3, 3))) == []
 

@@ -32,22 +32,32 @@ def test_every_stage_prints_as_python_that_runs(device):
 def test_a_call_has_operators_a_source_line_and_metadata():
     trace = captured(block, torch.randn(4, 8), torch.randn(3, 8))
     linear = trace.bound_symbols[1]
-    assert [sub.sym.fn for sub in linear.subsymbols] == [torch.ops.aten.t.default, torch.ops.aten.mm.default]
+    assert [sub.sym.fn for sub in linear.subsymbols] == [
+        torch.ops.aten.t.default,
+        torch.ops.aten.mm.default,
+    ]
     assert linear.source[:2] == (__file__, block.__code__.co_firstlineno + 2)
     assert linear.args == trace.inputs
     assert (linear.output.shape, linear.output.dtype) == ((4, 3), torch.float32)
-    assert f"torch.nn.functional.linear(x, weight)  # f32[4, 3]  test_trace.py:{linear.source.line}" in str(trace)
+    assert (
+        f"torch.nn.functional.linear(x, weight)  # f32[4, 3]  test_trace.py:{linear.source.line}"
+        in str(trace)
+    )
 
 
 def test_provenance_names_the_pass_and_its_time():
     traces = thunderlite.last_traces(check(lambda x: x + 1, torch.ones(2)))
     assert traces[0].provenance.name == "Capture"
-    assert all(t.provenance.seconds > 0 and str(t).startswith(f"# {t.provenance}\n") for t in traces)
+    assert all(
+        t.provenance.seconds > 0 and str(t).startswith(f"# {t.provenance}\n") for t in traces
+    )
 
 
 @pytest.mark.parametrize("value", [-0.0, math.nan, -math.inf, 1e-320, 2**62, True, 1 - 2j])
 def test_constants_survive_printing(value):
-    jitted = check(lambda x: torch.full((2,), value).reciprocal() * x, torch.ones(2, dtype=torch.float64))
+    jitted = check(
+        lambda x: torch.full((2,), value).reciprocal() * x, torch.ones(2, dtype=torch.float64)
+    )
     assert "full" in names(thunderlite.last_traces(jitted)[-1])
 
 
@@ -75,7 +85,10 @@ def test_the_verifier_finds_each_kind_of_fault():
         "a second time": (sin, sin, cos),
         "was deleted": (sin, DEL.bind(sin.output), cos),
         "the return value": (sin,),
-        "no subsymbol makes it": (sin, cos.replace(subsymbols=(cos.subsymbols[0].replace(output=None),))),
+        "no subsymbol makes it": (
+            sin,
+            cos.replace(subsymbols=(cos.subsymbols[0].replace(output=None),)),
+        ),
         "1 sizes and 0 strides": (sin.replace(output=crooked),),
         "s9, which is not defined": (sin.replace(output=unknown),),
     }
@@ -87,5 +100,10 @@ def test_the_verifier_finds_each_kind_of_fault():
 
 def test_sizes_print_with_pythons_meaning():
     n = SizeSymbol.make("n", -7, nonnegative=False)
-    for expr in (sizes.FloorDiv(n + 2, 3) * 2, 5 - sizes.Mod(-n, 4), sizes.FloorDiv(4 * n, 2), sympy.Ne(n, 1) & (n < 0)):
+    for expr in (
+        sizes.FloorDiv(n + 2, 3) * 2,
+        5 - sizes.Mod(-n, 4),
+        sizes.FloorDiv(4 * n, 2),
+        sympy.Ne(n, 1) & (n < 0),
+    ):
         assert eval(sizes.to_python(expr), {"n": -7}) == sizes.hint(expr)

@@ -43,7 +43,9 @@ def test_the_cache_keeps_no_argument_or_result_alive():
 
 
 def test_threads_that_call_at_once_compile_once(device):
-    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.GELU()).to(device).requires_grad_(False)
+    net = (
+        torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.GELU()).to(device).requires_grad_(False)
+    )
     jitted, start = jit(net, executors=["triton"]), threading.Barrier(4)
 
     def work(seed):
@@ -125,10 +127,18 @@ def test_an_interrupt_leaves_everything_usable():
 
 def test_a_transform_changes_the_program_and_a_broken_one_is_named():
     class SinToCos(thunderlite.Transform):
-        def transform_traces_pre_prologue(self, prologue_trace, computation_trace, epilogue_trace, **kwargs):
+        def transform_traces_pre_prologue(
+            self, prologue_trace, computation_trace, epilogue_trace, **kwargs
+        ):
             cos = thunderlite.ir.Symbol("cos", torch.cos)
-            statements = [cos.bind(*b.args, output=b.output) for b in computation_trace.bound_symbols]
-            return prologue_trace, computation_trace.replace(bound_symbols=statements), epilogue_trace
+            statements = [
+                cos.bind(*b.args, output=b.output) for b in computation_trace.bound_symbols
+            ]
+            return (
+                prologue_trace,
+                computation_trace.replace(bound_symbols=statements),
+                epilogue_trace,
+            )
 
     class Broken(thunderlite.Transform):
         def transform_trace_post_optimization(self, computation_trace, **kwargs):

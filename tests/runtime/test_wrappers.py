@@ -123,7 +123,11 @@ def test_methods_partials_and_callable_objects():
 def test_a_jitted_function_inside_another_is_a_part_of_it():
     inner = jit(torch.sin)
     outer = check(lambda x: inner(x) + decorated(x), X)
-    assert [b.sym.name for b in thunderlite.last_traces(outer)[0].bound_symbols] == ["sin", "mul", "add"]
+    assert [b.sym.name for b in thunderlite.last_traces(outer)[0].bound_symbols] == [
+        "sin",
+        "mul",
+        "add",
+    ]
     check(outer, X)
 
 

@@ -53,6 +53,8 @@ def test_a_fused_trace_still_runs(device):
         return (x.sin() @ x).relu().t()
 
     x = torch.randn(3, 3, device=device)
-    trace = canonicalize_proxies(order_proxies(thunderlite.last_traces(check(fn, x, executors=["triton"]))[-1]))
+    trace = canonicalize_proxies(
+        order_proxies(thunderlite.last_traces(check(fn, x, executors=["triton"]))[-1])
+    )
     verify(trace)
     assert_same(trace.python_callable()(x), fn(x))

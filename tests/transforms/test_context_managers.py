@@ -27,7 +27,13 @@ def test_the_prims_are_captured_and_then_moved_into_the_operators():
     stripped = remove_context_manager_prims(trace)
     assert not context_prims(stripped)
     stamps = [(b.sym.name, b.grad_enabled) for b in stripped.bound_symbols]
-    assert stamps == [("sin", False), ("_to_copy", True), ("_to_copy", True), ("mm", True), ("matmul", True)]
+    assert stamps == [
+        ("sin", False),
+        ("_to_copy", True),
+        ("_to_copy", True),
+        ("mm", True),
+        ("matmul", True),
+    ]
     for version in (trace, stripped, remove_context_manager_prims(stripped)):
         assert_same(version.python_callable()(x), nested(x))
 

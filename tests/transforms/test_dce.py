@@ -51,7 +51,9 @@ def test_keeps_running_statistics():
     def fn(x, mean, variance):
         torch.nn.functional.batch_norm(x, mean, variance, training=True)
 
-    assert names(dce(captured(fn, torch.randn(4, 2), torch.zeros(2), torch.ones(2)))) == ["batch_norm"]
+    assert names(dce(captured(fn, torch.randn(4, 2), torch.zeros(2), torch.ones(2)))) == [
+        "batch_norm"
+    ]
 
 
 def test_prunes_subsymbols_that_do_nothing():
@@ -67,7 +69,11 @@ def test_a_number_that_is_produced_twice_is_defined_once():
     trace = captured(lambda x: x, torch.ones(3, 5))
     (x,), rows, columns = trace.inputs, NumberProxy("rows", int), NumberProxy("columns", int)
     length, shape = Symbol("length", len), Symbol("shape", torch.Tensor.size)
-    statements = [length.bind(x, output=rows), length.bind(x, output=rows), shape.bind(x, output=(rows, columns))]
+    statements = [
+        length.bind(x, output=rows),
+        length.bind(x, output=rows),
+        shape.bind(x, output=(rows, columns)),
+    ]
     pruned = dce(trace.replace(bound_symbols=statements, output=(rows, columns)))
     verify(pruned)
     assert names(pruned) == ["length", "shape"]

@@ -18,7 +18,12 @@ def test_writes_to_a_temporary_vanish(device):
         y += 1
         return y.relu_(), row * 2
 
-    jitted = check(fn, torch.randn(2, 3, 4, device=device), torch.randn(5, 4, device=device), executors=["triton"])
+    jitted = check(
+        fn,
+        torch.randn(2, 3, 4, device=device),
+        torch.randn(5, 4, device=device),
+        executors=["triton"],
+    )
     assert not copies(jitted)
     assert len(fusions(jitted)) == 1
 
@@ -39,7 +44,12 @@ def test_a_write_to_one_row_touches_one_row(device):
     def fn(cache, value):
         cache[:, 3] = value.sin()
 
-    jitted = check(fn, torch.randn(2, 8, 4, device=device), torch.randn(2, 4, device=device), executors=["triton"])
+    jitted = check(
+        fn,
+        torch.randn(2, 8, 4, device=device),
+        torch.randn(2, 4, device=device),
+        executors=["triton"],
+    )
     assert [t.shape for op in copies(jitted) for t in op.writes] == [(2, 4)]
 
 
@@ -47,11 +57,18 @@ def test_a_write_rounds_to_its_destination(device):
     def fn(x, y):
         return x.add_(y).float() * 3
 
-    check(fn, torch.randn(9, device=device).bfloat16(), torch.randn(9, device=device), executors=["triton"])
+    check(
+        fn,
+        torch.randn(9, device=device).bfloat16(),
+        torch.randn(9, device=device),
+        executors=["triton"],
+    )
 
 
 def test_writes_that_no_fuser_takes_stay_as_they_are():
-    assert names(thunderlite.last_traces(check(lambda x: x.add_(1), torch.ones(2), executors=[]))[-1]) == ["add_"]
+    assert names(
+        thunderlite.last_traces(check(lambda x: x.add_(1), torch.ones(2), executors=[]))[-1]
+    ) == ["add_"]
 
 
 def test_writing_to_an_expanded_tensor_fails_as_in_eager(device):
@@ -59,8 +76,25 @@ def test_writing_to_an_expanded_tensor_fails_as_in_eager(device):
         jit(lambda x: x.expand(3).add_(1), executors=["triton"])(torch.ones(1, device=device))
 
 
-VIEWS = ["{}.t()", "{}.reshape(16).view(4, 4)", "{}[:]", "{}.detach()", "{}.contiguous()", "{}.reshape(2, 8).reshape(4, 4)"]
-PURE = ["{} + {}", "{}.sin()", "{} @ {} / 4", "{}.clone()", "{} * {}[1]", "{}.sum(0) + {}", "{}.cumsum(0)", "{}.flip(0)", "{} * 1"]
+VIEWS = [
+    "{}.t()",
+    "{}.reshape(16).view(4, 4)",
+    "{}[:]",
+    "{}.detach()",
+    "{}.contiguous()",
+    "{}.reshape(2, 8).reshape(4, 4)",
+]
+PURE = [
+    "{} + {}",
+    "{}.sin()",
+    "{} @ {} / 4",
+    "{}.clone()",
+    "{} * {}[1]",
+    "{}.sum(0) + {}",
+    "{}.cumsum(0)",
+    "{}.flip(0)",
+    "{} * 1",
+]
 WRITES = [
     "{}.add_({}.clone())",
     "{}.mul_(0.5)",
@@ -87,7 +121,9 @@ def random_program(rng):
         lines.append(text)
         if rng.random() < 0.06:
             lines.append(f"if {rng.choice(values)}[0, 0] > 0.1: {rng.choice(values)}.add_(1)")
-    return "\n    ".join(["def fn(a, b, c):", *lines, f"return {', '.join(rng.choices(values, k=3))}"])
+    return "\n    ".join(
+        ["def fn(a, b, c):", *lines, f"return {', '.join(rng.choices(values, k=3))}"]
+    )
 
 
 def sharing(tensors):

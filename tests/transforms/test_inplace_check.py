@@ -33,7 +33,9 @@ class FuseEverything(thunderlite.Transform):
 def test_refuses_a_read_after_a_copy_in_one_region():
     trace = captured(reads_after_copy, torch.ones(2, 2), torch.ones(2, 2))
     assert check_inplace_copies(trace) == trace
-    with pytest.raises(NotImplementedError, match=r"sin .* copy_ into x.*disable_inplace_copy_check=True"):
+    with pytest.raises(
+        NotImplementedError, match=r"sin .* copy_ into x.*disable_inplace_copy_check=True"
+    ):
         check_inplace_copies(as_one_region(trace))
 
 
@@ -56,5 +58,7 @@ def test_our_own_pipeline_reads_in_a_later_region(device):
         x[0].copy_(y.cos())
         return x.sin()
 
-    jitted = check(fn, torch.randn(3, 4, device=device), torch.randn(4, device=device), executors=["triton"])
+    jitted = check(
+        fn, torch.randn(3, 4, device=device), torch.randn(4, device=device), executors=["triton"]
+    )
     assert len(fusions(jitted)) == 2

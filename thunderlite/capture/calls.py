@@ -27,7 +27,8 @@ from thunderlite.ops import metadata, torch_calls
 from thunderlite.ops.metadata import to_ir
 
 _READS_MEMORY = frozenset(
-    "numpy data_ptr const_data_ptr untyped_storage is_set_to is_pinned pin_memory is_inference".split()
+    """numpy data_ptr const_data_ptr untyped_storage is_set_to is_pinned pin_memory
+    is_inference""".split()
 )
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
@@ -62,7 +63,8 @@ class CallRecorder:
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises `ForeignArgument`, having done nothing, if the call is not one to record."""
         symbol = torch_calls.symbol_for(fn)
-        name, leaves = fn.__name__, []  # type: ignore[var-annotated]
+        name = fn.__name__
+        leaves: list[Any] = []
         args = self._argument(args, leaves)
         kwargs = {key: self._argument(value, leaves) for key, value in kwargs.items()}
         if name in _READS_MEMORY:
@@ -158,14 +160,14 @@ class CallRecorder:
             if torch.is_grad_enabled() and "leaf Variable that requires grad" in str(error):
                 raise NeedsGradients(symbol.name) from None
             raise
-        results = [x for x in trees.leaves(result) if isinstance(x, torch.Tensor)]
+        results: list[Any] = [x for x in trees.leaves(result) if isinstance(x, torch.Tensor)]
         if any(type(t) is not TracedTensor for t in results):
             raise Unsupported(f"{symbol.name} makes a tensor out of memory that Python owns")
         for t in (*results, *tensors):
-            if t.requires_grad and not t.slot.proxy.requires_grad:
-                # A view of a parameter says that it requires gradients, even under no_grad.
-                if torch.is_grad_enabled() or not internals.is_view(t):
-                    raise NeedsGradients(symbol.name)
+            # A view of a parameter says that it requires gradients, even under no_grad.
+            is_new = t.requires_grad and not t.slot.proxy.requires_grad
+            if is_new and (torch.is_grad_enabled() or not internals.is_view(t)):
+                raise NeedsGradients(symbol.name)
         if not operators.pending and operators.is_whole:
             self._check_nothing_happened(fn, args, result)
         unchanged = all(t.slot.proxy is proxy for t, proxy in zip(tensors, before))
@@ -195,7 +197,7 @@ class CallRecorder:
             raise Unsupported(f"Tensor.{name} can't be recorded")
 
     def _from_data(self, fn: Any, args: Any, kwargs: Any, data: Any) -> Any:
-        """`torch.tensor` reads its elements without dispatching, so build the result by stacking."""
+        """`torch.tensor` reads its elements without dispatching, so stack them instead."""
         options = {key: kwargs.get(key) for key in ("dtype", "device")}
         if kwargs.get("requires_grad"):
             raise NeedsGradients(fn.__name__)

@@ -36,7 +36,8 @@ OWNERS = frozenset(
 _KEYED = frozenset("get __getitem__ __contains__ __setitem__ __delitem__ pop setdefault".split())
 _KEYS_ONLY = frozenset("keys __iter__ __reversed__".split())
 _LOOKS_INSIDE = frozenset(
-    "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __hash__ __repr__ __contains__ index count remove sort".split()
+    """__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __hash__ __repr__ __contains__ index count remove
+    sort""".split()
 )
 # These change a container in a way that doesn't depend on what it holds, so nothing is guarded.
 _BLIND_WRITES = frozenset(

@@ -72,7 +72,9 @@ class CaptureHost(Host):
         frames = self.vm.frames
         frame = next((f for f in reversed(frames) if not is_library_frame(f.code)), None)
         frame = frame or (frames[-1] if frames else None)
-        return frame and SourceLine(frame.code.co_filename, frame.line, frame.code.co_name)
+        if frame is None:
+            return None
+        return SourceLine(frame.code.co_filename, frame.line, frame.code.co_name)
 
     def _in_try(self) -> bool:
         def may_swallow(exit: Any) -> bool:
@@ -92,9 +94,9 @@ class CaptureHost(Host):
 
     def is_same(self, a: Any, b: Any) -> bool:
         reads = self.reads
-        if a is not b and type(a) is type(b) and reads.is_tracked(a) and reads.is_tracked(b):
-            if reads.first_time("apart", id(a), id(b)):
-                reads.prologue.guard("{0} is not {1}", reads.source(a), reads.source(b))
+        could_be = a is not b and type(a) is type(b) and reads.is_tracked(a) and reads.is_tracked(b)
+        if could_be and reads.first_time("apart", id(a), id(b)):
+            reads.prologue.guard("{0} is not {1}", reads.source(a), reads.source(b))
         return a is b
 
     def concrete(self, value: Any) -> Any:
@@ -289,9 +291,9 @@ class CaptureHost(Host):
         if fn is type.__new__:
             self.made_classes.add(cls := invoke(fn, args, kwargs))
             return cls
-        if id(fn) in LOOKASIDES or torch_calls.is_torch_call(fn) or numpy_calls.is_numpy(fn):
-            if (result := self.intercept(fn, args, kwargs)) is not MISSING:
-                return result
+        # The interpreter's own models call C code without asking `intercept`.
+        if torch_calls.is_torch_call(fn) or numpy_calls.is_numpy(fn):
+            return self.intercept(fn, args, kwargs)
         return self.natives.call(fn, args, kwargs)
 
     def unfollowed_call(self, fn: Any) -> None:

@@ -14,7 +14,7 @@ from thunderlite.capture.runtime_values import POSES
 from thunderlite.capture.unsupported import Unsupported
 from thunderlite.interpreter import is_reentrant
 
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _LOOKING = ("__eq__", "__hash__", "__lt__", "__repr__", "__str__")
 
 

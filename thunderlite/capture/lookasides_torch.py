@@ -1,4 +1,4 @@
-"""Lookasides for the parts of torch that are not operators: modes, modules, autograd and queries."""
+"""Lookasides for the parts of torch that are not operators: modes, modules and autograd."""
 
 from __future__ import annotations
 
@@ -181,7 +181,7 @@ def _forward_only(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return cls.forward(ctx, *args, **kwargs)
 
 
-# It makes the class of the backward node, which a Function that is defined during capture can spare.
+# It makes the class of the backward node, which a Function defined during capture can spare.
 _answers(None, type(torch.autograd.Function).__init__)
 
 

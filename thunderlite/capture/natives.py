@@ -1,4 +1,4 @@
-"""Calls of C functions: pure ones run, known ones are guarded or journalled, others stop capture."""
+"""Calls of C functions: pure ones run, known ones are guarded or journalled, others abort."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ _ITERATOR_MAKERS = frozenset({zip, enumerate, map, filter, reversed, functools.r
 _ITERATION = frozenset({"__next__", "__iter__", "__length_hint__"})
 _DICT_VIEWS = tuple(
     type(getattr(d, name)())
-    for d in ({}, collections.OrderedDict())
+    for d in ({0: 0}, collections.OrderedDict())
     for name in ("keys", "values", "items")
 )
 

@@ -277,7 +277,7 @@ class Reads:
         self._changed_types.add(type(value))
 
     def guard_distinctness(self) -> None:
-        """Objects reached on two paths got an `is` guard. This is the converse, where it matters."""
+        """Objects reached on two paths got an `is` guard. Guard the converse where it matters."""
         groups: dict[type, list[Proxy]] = {}
         for key, (value, proxy) in self._sources.items():
             if type(value) in self._changed_types or key in self._compared:

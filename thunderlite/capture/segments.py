@@ -214,7 +214,7 @@ class SegmentBuilder:
         return inputs
 
     def _shared_inputs(self, inputs: Sequence[Proxy]) -> tuple[tuple[TensorProxy, ...], ...]:
-        """Group the inputs by memory. Overlap among the caller's tensors matters once one changes."""
+        """Group the inputs by memory. The caller's tensors are compared once one changes."""
         callers = [t.slot for t in self._tensors.callers()]
         merged: dict[Memory, Memory] = {}
         written = tuple(i for i, slot in enumerate(callers) if slot.memory in self.written)

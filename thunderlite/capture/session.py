@@ -1,4 +1,4 @@
-"""One capture, from the arguments to the last segment. It leaves the user's objects as they were."""
+"""One capture, from the arguments to the last segment. It leaves the user's objects unchanged."""
 
 from __future__ import annotations
 

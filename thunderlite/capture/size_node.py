@@ -160,7 +160,7 @@ class SizeNode:
     def mod(self, other: SizeNode) -> SizeNode:
         return self._divide(other, _exact(operator.mod, sizes.Mod))
 
-    # Choosing a side costs a guard, and keeps sizes free of Max and Min, which sympy can't simplify.
+    # Choosing a side costs a guard, and keeps sizes free of Max and Min, which don't simplify.
     def sym_max(self, other: SizeNode) -> SizeNode:
         return self.ge(other).sym_ite(self, other)
 

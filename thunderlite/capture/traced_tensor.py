@@ -22,7 +22,7 @@ class Memory:
 
 @dataclass(eq=False)
 class Slot:
-    """The state of one traced tensor. It lives exactly as long, which tells what is still in use."""
+    """The state of one traced tensor. It lives exactly as long, which tells what is in use."""
 
     number: int
     proxy: TensorProxy

@@ -25,7 +25,7 @@ class OperatorExecutor(Executor):
         replaces: Callable[..., Any],
         checker: Callable[..., bool] | None = None,
     ) -> Symbol:
-        """`fn` takes the arguments of `replaces`. `checker` takes them too, with proxies for tensors."""
+        """`fn` takes the arguments of `replaces`. So does `checker`, with proxies for tensors."""
         if not torch_calls.is_torch_call(replaces):
             raise TypeError(f"{replaces!r} is neither a function of torch nor an ATen operator")
         symbol = Symbol(name, fn, Level.CALL)

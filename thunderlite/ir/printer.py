@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from thunderlite.ir.trace import Trace
 
 # Builtins that literals, sizes and templates spell out, which no proxy may hide.
-_BUILTINS = "abs complex dict float getattr id int isinstance len list max min object set slice str tuple type"
+_BUILTINS = "abs complex dict float int len list max min object set slice str tuple type"
 RESERVED_NAMES = ("torch", "thunderlite", *_BUILTINS.split())
 _NAMED = (
     type,

@@ -97,7 +97,7 @@ class Trace:
         return program.text, constants, metas
 
     def __eq__(self, other: object) -> bool:
-        """The same statements on the same kinds of input. Provenance and source lines may differ."""
+        """The same statements on the same kinds of input. Provenance and sources may differ."""
         return isinstance(other, Trace) and self._structure == other._structure
 
     def __hash__(self) -> int:

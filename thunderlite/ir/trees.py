@@ -11,15 +11,17 @@ from thunderlite.ir.proxies import Proxy
 
 _NAMESPACE = "thunderlite"
 
-optree.register_pytree_node(
-    slice,  # type: ignore[arg-type]
+_register: Any = optree.register_pytree_node
+_register(
+    slice,
     lambda s: ((s.start, s.stop, s.step), None),
     lambda _, parts: slice(*parts),
     namespace=_NAMESPACE,
 )
 
 
-def flatten(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves, and a spec whose `unflatten` puts others in their places."""
     return optree.tree_flatten(tree, namespace=_NAMESPACE)
 
 

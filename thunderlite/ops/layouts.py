@@ -46,7 +46,9 @@ def _is_worth_running(op: Any, given: Sequence[TensorMeta], made: Sequence[Tenso
     has_integers = any(not (m.dtype.is_floating_point or m.dtype is torch.bool) for m in given)
     if has_integers and symbol.name not in _SAFE_WITH_INDICES:
         return False
-    return any(part in symbol.name for part in _CHOOSES_BY_BACKEND) or not all(map(_is_standard, metas))
+    return any(part in symbol.name for part in _CHOOSES_BY_BACKEND) or not all(
+        map(_is_standard, metas)
+    )
 
 
 def measured(op: Any, flat: list[Any], spec: Any, predicted: list[TensorMeta]) -> list[TensorMeta]:
@@ -57,7 +59,9 @@ def measured(op: Any, flat: list[Any], spec: Any, predicted: list[TensorMeta]) -
     if any(m.device.type == "cuda" for m in given) and torch.cuda.is_current_stream_capturing():
         return predicted
     try:
-        args, kwargs = spec.unflatten(zeros_like(x.meta) if isinstance(x, TensorProxy) else x for x in flat)
+        args, kwargs = spec.unflatten(
+            zeros_like(x.meta) if isinstance(x, TensorProxy) else x for x in flat
+        )
         results = [x for x in trees.leaves(op(*args, **kwargs)) if isinstance(x, torch.Tensor)]
     except (RuntimeError, IndexError, ValueError):
         # Zeros are no valid input for it, or memory is short.

@@ -101,7 +101,8 @@ def _twin_class(mixin: type, cls: type) -> type:
 
 
 def _twin(mixin: type, state: _State) -> Any:
-    twin: Any = object.__new__(_twin_class(mixin, type(state.original)))
+    cls: type = type(state.original)
+    twin: Any = object.__new__(_twin_class(mixin, cls))
     object.__setattr__(twin, "__dict__", vars(state.original))
     object.__setattr__(twin, "_thunderlite", state)
     return twin

@@ -25,7 +25,7 @@ from thunderlite.transforms.dead_code import keep_deletions_of
 _NEVER_MERGED = frozenset({Tag.RANDOM, Tag.EFFECT, Tag.CONTEXT_MANAGER, Tag.DONT_DCE})
 
 
-def _leaf_key(leaf: Any) -> Hashable:
+def _leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, float | complex):
         return type(leaf), repr(leaf)  # 0.0 equals -0.0, and NaN doesn't equal itself
     if isinstance(leaf, int | str | Proxy) or sizes.is_symbolic(leaf):

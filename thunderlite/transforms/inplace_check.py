@@ -42,5 +42,5 @@ def _message(fusion: BoundSymbol, reader: BoundSymbol, tensor: Proxy, destinatio
     return (
         f"{reader.sym.name}{where} reads {tensor.name} after a copy_ into {what}, within the fused "
         f"region {fusion.sym.name}, where it could see the old values or the new. Read the source "
-        "of the copy instead, or pass disable_inplace_copy_check=True to jit if you know it is safe."
+        "of the copy instead, or pass disable_inplace_copy_check=True to jit if that is safe."
     )
