@@ -32,8 +32,8 @@ class Options:
     disable_inplace_copy_check: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
-        executors = self.executors and [name_if_known(executor) for executor in self.executors]
-        return {**vars(self), "executors": executors}
+        names = None if self.executors is None else list(map(name_if_known, self.executors))
+        return {**vars(self), "executors": names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         executors = state["executors"] and resolve_executors(state["executors"])

@@ -187,14 +187,19 @@ def test_comparisons_of_whole_tensors(agrees):
     )
 
 
-def test_packed_sequences():
-    rnn = torch.nn.GRU(2, 3)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_packed_sequences(autocast, device):
+    rnn = torch.nn.RNN(2, 3).to(device)
 
     def fn(x, lengths):
+        rnn.flatten_parameters()
         packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
-        return torch.nn.utils.rnn.pad_packed_sequence(rnn(packed)[0])
+        with torch.autocast(device, enabled=autocast):
+            return torch.nn.utils.rnn.pad_packed_sequence(rnn(packed)[0]), rnn(x)
 
-    jitted, x = jit(fn), torch.randn(4, 2, 2)
+    jitted, x = jit(fn), torch.randn(4, 2, 2, device=device)
     with torch.no_grad():
         for lengths in torch.tensor([[4, 2], [2, 4], [3, 3]]):
             assert_same(jitted(x, lengths), fn(x, lengths))
+    with pytest.raises(thunderlite.CaptureError, match="needs gradients"):
+        jitted(x, lengths)

@@ -26,7 +26,10 @@ UNINITIALIZED = {
 NEED_THEIR_LAYOUT = {"view", "view_as", "view_copy", "view_as_complex", "resize_", "resize_as_"}
 
 OPERATORS = [
-    op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and "jiterator" not in op.name
+    op
+    for op in op_db
+    if torch.float32 in op.supported_dtypes("cuda" if torch.cuda.is_available() else "cpu")
+    and "jiterator" not in op.name
 ]
 
 
@@ -65,16 +68,22 @@ def strides_that_count(shape, strides):
     return [step for size, step in zip(shape, strides) if size != 1 and 0 not in shape]
 
 
-def compare(op):
+def compare(op, device):
     fn = unseeded(op)
-    samples = list(op.sample_inputs("cpu", torch.float32))
+    samples = list(op.sample_inputs(device, torch.float32))
     samples = random.Random(0).sample(samples, min(len(samples), 20 if FULL else 2))
     for sample in samples + [
         s.transform(transposed)
         for s in samples[:4]
         if "as_strided" not in op.name and op.name not in NEED_THEIR_LAYOUT
     ]:
-        want, jitted = run(fn, sample), jit(fn)
+        try:
+            want = run(fn, sample)
+        except RuntimeError:
+            # Eager itself refuses some of the transposed samples.
+            assert all(sample is not given for given in samples)
+            continue
+        jitted = jit(fn, executors=[])
         for _ in range(2):
             got = run(jitted, sample)
             assert type(got[0]) is type(want[0])
@@ -95,14 +104,14 @@ def compare(op):
 
 
 @pytest.mark.parametrize("op", OPERATORS if FULL else OPERATORS[::3], ids=label)
-def test_matches_eager(op):
+def test_matches_eager(op, device):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if label(op) in REFUSED:
             with pytest.raises(thunderlite.CaptureError, match=REFUSED[label(op)]):
-                compare(op)
+                compare(op, device)
         else:
-            compare(op)
+            compare(op, device)
 
 
 def test_few_operators_are_refused():

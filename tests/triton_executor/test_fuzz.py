@@ -49,6 +49,7 @@ def random_expression(rng, values):
             f"torch.stack([{a} + 1, {like_a}], {dim})",
             f"F.pad({a}, {[rng.randint(-1, 2) for _ in range(2)]}, value=7)",
             f"{a}.index_select({dim}, {b}.flatten()[:5] % {size})",
+            f"{a}[{before}{b}.flatten()[:5] % {size} - {size * rng.randint(0, 1)}]",
             f"{a}.sum({sorted({dim, other})}, keepdim={rng.random() < 0.5})",
             f"{a} - {a}.amax({dim}, keepdim=True)",
             f"{a} * {like_a}.sum({dim}, keepdim=True)",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.capture import checks
+from thunderlite.capture import checks, modes
 from thunderlite.capture.operators import OperatorRecorder
 from thunderlite.capture.reads import Reads, contents
 from thunderlite.capture.runtime_values import (
@@ -21,7 +21,7 @@ from thunderlite.capture.runtime_values import (
 from thunderlite.capture.segments import SegmentBuilder
 from thunderlite.capture.tensors import Tensors
 from thunderlite.capture.traced_tensor import TracedTensor
-from thunderlite.capture.unsupported import NeedsGradients, Unsupported, invoke
+from thunderlite.capture.unsupported import NeedsGradients, NeedsMemory, Unsupported, invoke
 from thunderlite.ir import BoundSymbol, Opaque, SourceLine, Symbol, trees
 from thunderlite.ops import metadata, torch_calls
 from thunderlite.ops.metadata import to_ir
@@ -147,15 +147,17 @@ class CallRecorder:
         try:
             with internals.python_dispatcher() if symbolic else contextlib.nullcontext(), operators:
                 result = invoke(fn, args, kwargs)
-        except Exception as error:
-            if (
-                internals.MISSING_DATA in str(error)
-                and not any(op.writes for op in operators.pending)
-                and operators.is_whole
-            ):
-                # Its C code reads a tensor's memory, as that of a packed RNN reads the lengths.
+        except (Exception, NeedsMemory) as error:
+            needs_memory = isinstance(error, NeedsMemory) or internals.MISSING_DATA in str(error)
+            unchanged = all(t.slot.proxy is proxy for t, proxy in zip(tensors, before))
+            writes = symbol.name.endswith("_") or any(op.writes for op in operators.pending)
+            if needs_memory and unchanged and not writes and operators.is_whole:
+                # A packed RNN reads its lengths from memory, and cuDNN's looks at the weights' own.
+                if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+                    raise NeedsGradients(symbol.name) from None
                 operators.begin(source)
-                return operators.run_for_real(BoundSymbol(symbol, ir_args, ir_kwargs), leaves)
+                statement = BoundSymbol(modes.with_autocast(symbol), ir_args, ir_kwargs)
+                return operators.run_for_real(statement, leaves)
             operators.flush()
             if torch.is_grad_enabled() and "leaf Variable that requires grad" in str(error):
                 raise NeedsGradients(symbol.name) from None

@@ -34,6 +34,8 @@ _answers(None, *internals.NO_OPS, torch.clear_autocast_cache)
 _answers(1, torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
 # The fused inference path of `nn.TransformerEncoder` works on nested tensors.
 _answers(False, torch.backends.mha.get_fastpath_enabled)
+# It only moves weights in memory, as `Module.to` has already done.
+_answers(None, torch.nn.RNNBase.flatten_parameters)
 _answers(None, torch.profiler.record_function.__exit__)
 lookaside(torch.profiler.record_function.__enter__)(lambda host, scope: scope)
 

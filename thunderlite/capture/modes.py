@@ -15,7 +15,7 @@ from thunderlite import torch_internals as internals
 from thunderlite.capture import checks
 from thunderlite.capture.prologue import PrologueBuilder
 from thunderlite.capture.unsupported import Unsupported
-from thunderlite.ir import BoundSymbol, Modes, contexts
+from thunderlite.ir import BoundSymbol, Modes, Symbol, contexts
 
 State = tuple[bool, tuple[Any, ...]]
 
@@ -37,6 +37,21 @@ def _changes(old: State, new: State) -> list[BoundSymbol]:
 def apply(change: BoundSymbol) -> None:
     assert change.sym.fn is not None
     change.sym.fn(*change.args)
+
+
+def with_autocast(symbol: Symbol) -> Symbol:
+    """For a call whose operators are unknown, so that no trace can spell out autocast's casts."""
+    states = zip(checks.AUTOCAST_DEVICES, checks.autocast_state())
+    dtypes = {device: dtype for device, (enabled, dtype) in states if enabled}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        assert symbol.fn is not None
+        with contextlib.ExitStack() as stack:
+            for device, dtype in dtypes.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            return symbol.fn(*args, **kwargs)
+
+    return Symbol(f"autocast_{symbol.name}", call, symbol.level) if dtypes else symbol
 
 
 class ModeTracker:

@@ -14,7 +14,7 @@ from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.segments import SegmentBuilder
 from thunderlite.capture.tensors import Tensors
 from thunderlite.capture.traced_tensor import Memory, TracedTensor
-from thunderlite.capture.unsupported import Unsupported, invoke
+from thunderlite.capture.unsupported import NeedsMemory, Unsupported, invoke
 from thunderlite.ir import (
     BoundSymbol,
     NumberProxy,
@@ -38,6 +38,10 @@ _ARGUMENT_TYPES = (
     *(bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format),
     *(torch.Tensor, torch.Generator, torch.SymInt, torch.SymFloat),
 )
+
+
+def _to_ir(value: Any) -> Any:
+    return value.slot.proxy if type(value) is TracedTensor else to_ir(value)
 
 
 def _dynamic_dim(op: Any, args: Any, kwargs: Any, position: int, result: Any) -> int | None:
@@ -100,7 +104,7 @@ class OperatorRecorder(internals.DispatchMode):
     def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         flat, spec = trees.flatten((args, kwargs))
         flat = [self._argument(op, x) for x in flat]
-        ir = [x.slot.proxy if type(x) is TracedTensor else to_ir(x) for x in flat]
+        ir = list(map(_to_ir, flat))
         ir_args, ir_kwargs = spec.unflatten(ir)
         statement = bind_operator(op, *ir_args, **ir_kwargs)
         self._guard_settings(statement)
@@ -124,10 +128,8 @@ class OperatorRecorder(internals.DispatchMode):
         is_constant = self._is_constant(statement, flat)
         made = [self._result(leaf, statement, flat, is_constant) for leaf in results.leaves]
         # `out=` may have been given new memory.
-        ir = [x.slot.proxy if type(x) is TracedTensor else to_ir(x) for x in flat]
-        ir_args, ir_kwargs = spec.unflatten(ir)
-        output = [x.slot.proxy if type(x) is TracedTensor else to_ir(x) for x in made]
-        output = results.spec.unflatten(output)
+        ir_args, ir_kwargs = spec.unflatten(map(_to_ir, flat))
+        output = results.spec.unflatten(map(_to_ir, made))
         statement = statement.replace(args=ir_args, kwargs=ir_kwargs, output=output)
         self._emit(statement, flat, is_constant)
         return results.spec.unflatten(made)
@@ -239,7 +241,7 @@ class OperatorRecorder(internals.DispatchMode):
             return args[0]
         view = out_of_place(op)
         if view is None or Tag.VIEW not in operator_symbol(view).tags:
-            raise Unsupported(f"{op} changes which memory a tensor uses")
+            raise NeedsMemory(f"{op} changes which memory a tensor uses")
         # Inside a call, the change is to a tensor of the call's own unless the call is in place.
         self._tensors.rebind(tensor, self.record(view, *args, **kwargs))
         return args[0]

@@ -33,6 +33,7 @@ from thunderlite.ir import (
     sizes,
     trees,
 )
+from thunderlite.ops.operators import default_generator
 
 MAX_SEGMENTS = 512
 MAX_OPERATORS = 500_000
@@ -66,12 +67,6 @@ class Runner(Protocol):
 
     def run(self, segment: Segment, inputs: Sequence[Any], at_risk: Sequence[Any]) -> Any:
         """Compile and run a segment, and return what it found."""
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator
 
 
 class SegmentBuilder:
@@ -109,7 +104,7 @@ class SegmentBuilder:
         self._inference_flags.add(self._modes.inference)
         if Tag.RANDOM in operator.tags:
             tensors = (t for t in (*operator.inputs, *operator.outputs) if type(t) is TensorProxy)
-            self.generators += map(_default_generator, {t.device for t in tensors})
+            self.generators += map(default_generator, {t.device for t in tensors})
             self.generators += (g for g in operator.flat_args if isinstance(g, torch.Generator))
 
     def find(self, statement: BoundSymbol, state: State) -> tuple[Any, Proxy]:

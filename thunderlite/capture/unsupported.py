@@ -23,6 +23,10 @@ class NeedsGradients(Unsupported):
         )
 
 
+class NeedsMemory(Unsupported):
+    """C code handles a tensor's storage, which a traced tensor lacks."""
+
+
 class Interrupted(Abort):
     """Carries an error that is not the program's past the program's handlers."""
 

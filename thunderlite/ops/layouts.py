@@ -6,21 +6,21 @@ choose them in ways that PyTorch's predictions miss: by backend, or where a size
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from thunderlite.ir import TensorMeta, TensorProxy, sizes, trees
-from thunderlite.ops.operators import operator_symbol
+from thunderlite.ir import Tag, TensorMeta, TensorProxy, sizes, trees
+from thunderlite.ops.operators import default_generator, operator_symbol
 
 # Their results are contiguous whatever they are given, and they cost the most to run.
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
 # Zeros could be out of range for other operators that take integers, which a GPU doesn't survive.
-_SAFE_WITH_INDICES = frozenset({"index", "gather", "index_select", "index_put", "scatter", "cat"})
+_SAFE_WITH_INDICES = ("index", "gather", "scatter", "cat", "max_unpool")
+_REJECTS_ZEROS = frozenset({"multinomial"})
 _CHOOSES_BY_BACKEND = ("attention", "conv", "fft", "linalg")
-# Up to here an elementwise operator is cheap to run. It is mispredicted only where a size is 1.
-_SMALL = 1 << 22
 
 
 def zeros_like(meta: TensorMeta) -> torch.Tensor:
@@ -36,19 +36,38 @@ def _is_standard(meta: TensorMeta) -> bool:
 
 def _is_worth_running(op: Any, given: Sequence[TensorMeta], made: Sequence[TensorMeta]) -> bool:
     symbol, metas = operator_symbol(op), (*given, *made)
-    if symbol.tags or symbol.name in _PRODUCTS or not given:
+    if Tag.VIEW in symbol.tags:
+        return op.namespace == "aten" and any(1 in meta.shape for meta in made)
+    if symbol.tags or symbol.name in _PRODUCTS | _REJECTS_ZEROS or not given:
         return False
-    if all(len(meta.shape) < 2 for meta in made) or any(0 in meta.shape for meta in metas):
+    if all(len(m.shape) < 2 or 0 in m.shape for m in made) or any(0 in m.shape for m in given):
         return False
     if torch.Tag.pointwise in op.tags:
-        is_doubtful = any(1 in m.shape and sizes.numel(m.shape) <= _SMALL for m in made)
+        # Mispredicted only where a size is 1, or where the operands' layouts compete.
+        is_doubtful = len(given) > 1 or any(1 in meta.shape for meta in made)
         return is_doubtful and not all(map(_is_standard, metas))
-    has_integers = any(not (m.dtype.is_floating_point or m.dtype is torch.bool) for m in given)
-    if has_integers and symbol.name not in _SAFE_WITH_INDICES:
+    has_integers = any(
+        not (m.dtype.is_floating_point or m.dtype.is_complex or m.dtype is torch.bool)
+        for m in given
+    )
+    if has_integers and not symbol.name.startswith(_SAFE_WITH_INDICES):
         return False
     return any(part in symbol.name for part in _CHOOSES_BY_BACKEND) or not all(
         map(_is_standard, metas)
     )
+
+
+@contextlib.contextmanager
+def _generators_kept(op: Any, flat: list[Any], device: torch.device) -> Iterator[None]:
+    generators = []
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        generators = [default_generator(device), *(x for x in flat if type(x) is torch.Generator)]
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states):
+            generator.set_state(state)
 
 
 def measured(op: Any, flat: list[Any], spec: Any, predicted: list[TensorMeta]) -> list[TensorMeta]:
@@ -58,11 +77,15 @@ def measured(op: Any, flat: list[Any], spec: Any, predicted: list[TensorMeta]) -
         return predicted
     if any(m.device.type == "cuda" for m in given) and torch.cuda.is_current_stream_capturing():
         return predicted
+    # A view needs no memory, and is the same code on every device.
+    changes = {"device": torch.device("meta")} if Tag.VIEW in operator_symbol(op).tags else {}
     try:
         args, kwargs = spec.unflatten(
-            zeros_like(x.meta) if isinstance(x, TensorProxy) else x for x in flat
+            zeros_like(x.meta._replace(**changes)) if isinstance(x, TensorProxy) else x
+            for x in flat
         )
-        results = [x for x in trees.leaves(op(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+        with _generators_kept(op, flat, given[0].device):
+            results = [x for x in trees.leaves(op(*args, **kwargs)) if torch.is_tensor(x)]
     except (RuntimeError, IndexError, ValueError):
         # Zeros are no valid input for it, or memory is short.
         return predicted

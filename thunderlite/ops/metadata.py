@@ -12,9 +12,8 @@ import optree
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.ir import NumberProxy, Tag, TensorMeta, TensorProxy, sizes, trees
+from thunderlite.ir import NumberProxy, TensorMeta, TensorProxy, sizes, trees
 from thunderlite.ops import layouts
-from thunderlite.ops.operators import bind_operator
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CACHE_SIZE = 1 << 16
@@ -101,9 +100,8 @@ def result_dtype(op: Any, args: Any, kwargs: Any) -> torch.dtype:
 
 
 def _with_real_strides(op: Any, flat: list[Any], spec: Any, results: Results) -> Results:
-    args, kwargs = spec.unflatten(flat)
-    statement = bind_operator(op, *args, **kwargs)
-    if statement.writes or Tag.RANDOM in statement.tags:
+    is_in_place = any(isinstance(x, TensorResult) and x.same_as is not None for x in results.leaves)
+    if is_in_place:
         return results
     predicted = [leaf.meta for leaf in results.leaves if isinstance(leaf, TensorResult)]
     metas = iter(layouts.measured(op, flat, spec, predicted))
