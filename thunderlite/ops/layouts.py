@@ -57,6 +57,14 @@ def _is_worth_running(op: Any, given: Sequence[TensorMeta], made: Sequence[Tenso
     )
 
 
+def _stand_in(op: Any, leaf: Any) -> Any:
+    if not isinstance(leaf, TensorProxy):
+        return leaf
+    # A view needs no memory, and is the same code on every device.
+    is_view = Tag.VIEW in operator_symbol(op).tags
+    return zeros_like(leaf.meta._replace(device=torch.device("meta")) if is_view else leaf.meta)
+
+
 @contextlib.contextmanager
 def _generators_kept(op: Any, flat: list[Any], device: torch.device) -> Iterator[None]:
     generators = []
@@ -77,13 +85,8 @@ def measured(op: Any, flat: list[Any], spec: Any, predicted: list[TensorMeta]) -
         return predicted
     if any(m.device.type == "cuda" for m in given) and torch.cuda.is_current_stream_capturing():
         return predicted
-    # A view needs no memory, and is the same code on every device.
-    changes = {"device": torch.device("meta")} if Tag.VIEW in operator_symbol(op).tags else {}
     try:
-        args, kwargs = spec.unflatten(
-            zeros_like(x.meta._replace(**changes)) if isinstance(x, TensorProxy) else x
-            for x in flat
-        )
+        args, kwargs = spec.unflatten(_stand_in(op, x) for x in flat)
         with _generators_kept(op, flat, given[0].device):
             results = [x for x in trees.leaves(op(*args, **kwargs)) if torch.is_tensor(x)]
     except (RuntimeError, IndexError, ValueError):
