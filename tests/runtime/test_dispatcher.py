@@ -59,6 +59,50 @@ def test_threads_that_call_at_once_compile_once(device):
     assert thunderlite.cache_misses(jitted) == 1
 
 
+@pytest.mark.parametrize("branches", [False, True])
+def test_threads_lose_no_update(branches):
+    state, log, start = {"calls": 0, "total": torch.zeros(3)}, [], threading.Barrier(4)
+
+    @jit
+    def fn(x):
+        state["calls"] += 1
+        if branches and x.sum() < 0:
+            return
+        state["total"] = state["total"] + x[:3]
+        log.append(len(x))
+
+    def work(size):
+        start.wait()
+        for _ in range(5):
+            fn(torch.ones(size))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [3, 3, 4, 5]))
+    assert_same(state, {"calls": 20, "total": torch.full((3,), 20.0)})
+    assert sorted(log) == [3] * 10 + [4] * 5 + [5] * 5
+
+
+def test_what_others_write_during_a_capture_stays():
+    state, log = {}, []
+
+    class Meanwhile(thunderlite.Transform):
+        """The first segment is compiled in the middle of the capture."""
+
+        def transform_trace_post_optimization(self, trace, **kwargs):
+            if "theirs" not in state:
+                state["theirs"] = 1
+                log.append("theirs")
+            return trace
+
+    def fn(x):
+        state["ours"] = 2
+        log.append("ours")
+        return x.sum().item()
+
+    assert jit(fn, transforms=[Meanwhile()])(X) == 3
+    assert (state, log) == ({"theirs": 1, "ours": 2}, ["theirs", "ours"])
+
+
 def test_the_limit_on_compiles():
     whole, lenient = jit(lambda x, k: x * k), thunderlite.jit(lambda x, k: x * k)
     for k in range(MAX_COMPILES):

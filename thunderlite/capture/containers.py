@@ -143,7 +143,10 @@ class ContainerCalls:
             name == "setdefault" and before is not MISSING
         ):
             return invoke(fn, args, kwargs)
-        self._journal.will_change(mapping)
+        if name in ("__setitem__", "setdefault"):
+            self._journal.will_set(mapping, key)
+        else:
+            self._journal.will_change(mapping)
         result = invoke(fn, args, kwargs)
         after = dict.get(mapping, key, MISSING)
         if before is not MISSING or after is not MISSING:
@@ -155,7 +158,10 @@ class ContainerCalls:
     ) -> Any:
         name, reads = fn.__name__, self._reads
         if name in _BLIND_WRITES:
-            self._journal.will_change(target)
+            if fn is list.append and len(args) == 2:
+                self._journal.will_append(target, args[1])
+            else:
+                self._journal.will_change(target)
             # The epilogue must see the values as they are now.
             takes_many = name not in ("append", "appendleft", "add", "discard")
             given = [contents(a) if takes_many and container_kind(a) else a for a in args[1:]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,11 +41,36 @@ class Journal:
         self._undo: list[Callable[[], Any]] = []
         self.effects: list[Effect] = []
 
-    def will_change(self, container: Any) -> None:
+    @property
+    def changes_state(self) -> bool:
+        return bool(self._undo)
+
+    def will_change(self, container: Any, undo: Callable[[], Any] | None = None) -> None:
+        """An `undo` for just this change spares what other threads write during the capture."""
         if id(container) not in self._reads.originals:
-            original = self._reads.originals[id(container)] = contents(container)
+            self._reads.originals[id(container)] = contents(container)
             self._reads.changed(container)
-            self.on_rollback(lambda: refill(container, original))
+        self.on_rollback(undo or functools.partial(refill, container, contents(container)))
+
+    def will_set(self, mapping: Any, key: Any) -> None:
+        kind, old = container_kind(mapping), dict.get(mapping, key, MISSING)
+
+        def undo() -> None:
+            if old is not MISSING:
+                kind.__setitem__(mapping, key, old)
+            elif dict.__contains__(mapping, key):
+                kind.__delitem__(mapping, key)
+
+        self.will_change(mapping, undo)
+
+    def will_append(self, items: list[Any], item: Any) -> None:
+        def undo() -> None:
+            places = reversed(range(list.__len__(items)))
+            found = next((i for i in places if list.__getitem__(items, i) is item), None)
+            if found is not None:
+                list.__delitem__(items, found)
+
+        self.will_change(items, undo)
 
     def on_rollback(self, undo: Callable[[], Any]) -> None:
         self._undo.append(undo)

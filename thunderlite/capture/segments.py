@@ -57,6 +57,8 @@ class Segment:
     may_raise: bool
     # Whether the program has a handler for what it may raise.
     in_try: bool
+    # Whether its epilogue writes to objects from before the call.
+    changes_state: bool = False
 
 
 class Runner(Protocol):

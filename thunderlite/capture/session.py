@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -116,4 +116,5 @@ def _finish(host: CaptureHost, result: Any) -> Segment:
     if (grad_enabled := host.modes.grad_mode_left()) is not None:
         host.journal.record_call(torch.set_grad_enabled, (grad_enabled,), {})
     builder = EpilogueBuilder(host.reads, host.tensors, host.values, host.made_classes)
-    return host.segments.finish(*builder.build(host.journal.effects, result))
+    segment = host.segments.finish(*builder.build(host.journal.effects, result))
+    return replace(segment, changes_state=host.journal.changes_state)

@@ -37,6 +37,12 @@ class Call:
         self.carried: Sequence[Any] = ()
         self.undo = Undo()
         self.failure: Failure | None = None
+        # Whether it has kept other writers out since its first guard.
+        self.may_write = False
+
+    def restart(self) -> None:
+        self.undo.restore()
+        self.path, self.found, self.carried = [], [], ()
 
     @property
     def candidates(self) -> list[Entry]:
@@ -62,6 +68,8 @@ class Call:
             if entry.failure is not None:
                 self.failure = entry.failure
                 return EAGER
+            if entry.segment.changes_state and not self.may_write:  # type: ignore[union-attr]
+                return MISS
             results = self.compute(entry, inputs, at_risk)
             if entry.epilogue is not None:
                 self.carried = ()

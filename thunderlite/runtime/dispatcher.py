@@ -32,6 +32,9 @@ class Dispatcher:
         self.miss_reasons: list[str] = []
         # The segments that the last call ran.
         self.last: Sequence[Entry] = ()
+        # Guards read before the computation and the epilogue writes after it. Another thread's
+        # update in between would be lost, so calls that write hold the capture lock throughout.
+        self._changes_state = False
         self._warns = warns
         self._warned: set[Any] = set()
 
@@ -46,11 +49,12 @@ class Dispatcher:
         call = Call(self.entries, self.options, fn, args, kwargs)
         raised = None
         try:
-            result = call.proceed()
-            if result is MISS:
-                result = self._miss(call)
+            if self._changes_state:
+                with _capture_lock:
+                    call.may_write = True
+                    result = self._run(call)
             else:
-                self.hits += 1
+                result = self._run(call)
             if result is not EAGER:
                 self.last = call.path
                 return result
@@ -74,12 +78,26 @@ class Dispatcher:
             self._report(Failure(f"the compiled code raised {raised.error!r}", error=raised.error))
         return result
 
+    def _run(self, call: Call) -> Any:
+        if (result := call.proceed()) is MISS:
+            return self._miss(call)
+        self.hits += 1
+        return result
+
     def _miss(self, call: Call) -> Any:
         with _capture_lock:
+            if self._changes_state and not call.may_write:
+                call.restart()
             # There is no reason if another thread has compiled this meanwhile.
             if (reason := call.why_none_fits()) is not None:
                 self.misses += 1
                 self._compile(call, reason)
+            if self._changes_state:
+                call.may_write = True
+                return self._resume(call, reason)
+        return self._resume(call, reason)
+
+    def _resume(self, call: Call, reason: str | None) -> Any:
         if call.failure is not None:
             return EAGER
         progress = len(call.path)
@@ -104,6 +122,7 @@ class Dispatcher:
         else:
             outcome = capture(call.fn, call.args, call.kwargs, call)
             if isinstance(outcome, Segment):
+                self._changes_state |= outcome.changes_state
                 call.add(Entry.compiled(outcome, self.options))
                 self.miss_reasons.append(reason)
             else:
