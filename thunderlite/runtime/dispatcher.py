@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from thunderlite.capture import Failure, Segment, capture, frames
@@ -21,6 +23,18 @@ MAX_COMPILES = 64
 
 # A capture changes the user's objects for a while, and other jitted functions may share them.
 _capture_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A compile makes many objects that last, and full collections took a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Dispatcher:
@@ -91,7 +105,8 @@ class Dispatcher:
             # There is no reason if another thread has compiled this meanwhile.
             if (reason := call.why_none_fits()) is not None:
                 self.misses += 1
-                self._compile(call, reason)
+                with _collector_paused():
+                    self._compile(call, reason)
             if self._changes_state:
                 call.may_write = True
                 return self._resume(call, reason)
