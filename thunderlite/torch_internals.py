@@ -181,6 +181,9 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 module_call = torch.nn.Module._call_impl
+# `Module.__call__`. It calls the attribute `COMPILED_CALL` in place of `module_call`, if it is set.
+wrapped_module_call = torch.nn.Module._wrapped_call_impl
+COMPILED_CALL = "_compiled_call_impl"
 GLOBAL_MODULE_HOOKS = [(vars(torch.nn.modules.module), f"_global{name}") for name in MODULE_HOOKS]
 # Functions that only sort out their arguments.
 PARSERS = (_C._nn._parse_to, _C._infer_size)
