@@ -30,6 +30,7 @@ class Options:
     transforms: Sequence[Transform] = ()
     fullgraph: bool = False
     disable_inplace_copy_check: bool = False
+    dynamic: bool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         names = None if self.executors is None else list(map(name_if_known, self.executors))
