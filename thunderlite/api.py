@@ -14,8 +14,8 @@ from thunderlite.extend.registry import resolve_executors
 from thunderlite.ir import Trace
 from thunderlite.pipeline import Options, Stages
 from thunderlite.runtime.dispatcher import Dispatcher
-from thunderlite.runtime.jitted_function import JittedFunction
-from thunderlite.runtime.jitted_module import JittedModule, dispatchers_of, jit_module
+from thunderlite.runtime.jitted_function import JittedFunction, jit_function
+from thunderlite.runtime.jitted_module import JittedModule, jit_module
 from thunderlite.transforms import Transform
 
 _NOT_GIVEN: Any = object()
@@ -64,22 +64,21 @@ def _wrap(fn_or_module: Any, options: Options) -> Any:
         return jit_module(fn_or_module, options)
     if not callable(fn_or_module):
         raise TypeError(f"jit takes a function or a module, not {type(fn_or_module).__name__}")
-    return JittedFunction(fn_or_module, options)
+    return jit_function(fn_or_module, options)
 
 
-def _dispatchers(jitted: Any) -> list[Dispatcher]:
+def _dispatcher(jitted: Any) -> Dispatcher:
     if isinstance(jitted, types.MethodType):
         jitted = jitted.__func__
     if isinstance(jitted, JittedModule):
-        return dispatchers_of(jitted)
+        return jitted._thunderlite_dispatcher
     if isinstance(jitted, JittedFunction):
-        return [jitted._dispatcher]
+        return jitted._dispatcher
     raise TypeError(f"Expected what thunderlite.jit returned, not {type(jitted).__name__}")
 
 
 def _last_stages(jitted: Any) -> list[Stages]:
-    own, *parts = _dispatchers(jitted)
-    return [entry.stages for entry in own.last or [e for part in parts for e in part.last]]
+    return [entry.stages for entry in _dispatcher(jitted).last]
 
 
 def last_traces(jitted: Any) -> list[Trace]:
@@ -109,14 +108,14 @@ def last_kernels(jitted: Any) -> list[Kernel]:
 
 def cache_hits(jitted: Any) -> int:
     """How many calls found what they needed in the cache."""
-    return _dispatchers(jitted)[0].hits
+    return _dispatcher(jitted).hits
 
 
 def cache_misses(jitted: Any) -> int:
     """How many calls did not."""
-    return _dispatchers(jitted)[0].misses
+    return _dispatcher(jitted).misses
 
 
 def cache_miss_reasons(jitted: Any) -> list[str]:
     """For each compile, the guard that had failed, as its prologue spells it."""
-    return list(_dispatchers(jitted)[0].miss_reasons)
+    return list(_dispatcher(jitted).miss_reasons)

@@ -1,141 +1,108 @@
-"""What `jit` returns for a module: an instance of a subclass that shares the module's `__dict__`.
+"""What `jit` returns for a module: an instance of a subclass, which keeps no state of the module's.
 
-So the two have the same parameters, children, hooks and attributes, now and after any change.
+Attributes are read and written on the original, so the two agree after any change, even of class.
+Only methods are bound to the wrapper, so that they call the compiled `forward`.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import types
-from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
 
-from thunderlite import torch_internals as internals
 from thunderlite.pipeline import Options
-from thunderlite.runtime.dispatcher import Dispatcher
+from thunderlite.runtime.jitted_function import JittedFunction
+from thunderlite.runtime.parts import DispatcherWithParts
+from thunderlite.runtime.twin_classes import Twin, real_class, twin_class
+
+# With a prefix, because they hide the module's attributes of the same names.
+_SLOTS = ("_thunderlite_original", "_thunderlite_dispatcher")
+_OWN = frozenset({*_SLOTS, "__call__", "__new__", "__copy__", "__deepcopy__", "__reduce_ex__"})
+_get_own = object.__getattribute__
 
 
-@dataclass
-class _State:
-    original: torch.nn.Module
-    dispatcher: Dispatcher
-    # The `_Part` of this module and of each below it, by the id of the original.
-    parts: dict[int, Any] = field(default_factory=dict)
+def _original_of(value: Any) -> Any:
+    return _get_own(value, "_thunderlite_original") if isinstance(value, JittedModule) else value
 
 
-class _Twin:
+class _Forward(JittedFunction):
+    """The function behind a wrapper's `forward`. It runs on the original, as a call does."""
+
     __slots__ = ()
-    _thunderlite: _State
 
-    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        # Code such as `type(self)(...)` means the module's own class.
-        return cls.__bases__[1](*args, **kwargs)
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method, dispatcher = MethodType(self._original, _original_of(module)), self._dispatcher
+        return dispatcher(method, args, kwargs, functools.partial(dispatcher.in_parts, method))
+
+
+class JittedModule(Twin):
+    __slots__ = ()
+    _thunderlite_dispatcher: DispatcherWithParts
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        state = self._thunderlite
-        return state.dispatcher(
-            state.original, args, kwargs, functools.partial(_call_in_parts, state)
-        )
+        module = _get_own(self, "_thunderlite_original")
+        dispatcher = _get_own(self, "_thunderlite_dispatcher")
+        return dispatcher(module, args, kwargs, functools.partial(dispatcher.in_parts, module))
 
-
-class JittedModule(_Twin):
-    __slots__ = ()
-
-    @property
-    def forward(self) -> Any:
-        state = self._thunderlite
-        method = state.original.forward
-
-        @functools.wraps(method)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return state.dispatcher(method, args, kwargs)
-
-        return forward
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        state = self._thunderlite
-        return jit_module(copy.deepcopy(state.original, memo), state.dispatcher.options)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return jit_module, (self._thunderlite.original, self._thunderlite.dispatcher.options)
-
-
-class _Part(_Twin):
-    """Stands for a module inside one that runs eagerly. It hands out its children jitted."""
-
-    __slots__ = ()
-
-    @property
-    def _modules(self) -> dict[str, Any]:
-        return {
-            name: _part(self._thunderlite, child) for name, child in vars(self)["_modules"].items()
-        }
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN:
+            return _get_own(self, name)
+        module = _original_of(self)
+        cls: Any = type(module)
+        value = module.forward if name == "forward" else cls.__getattribute__(module, name)
+        is_method = type(value) is MethodType and value.__self__ is module
+        if name == "forward":
+            dispatcher = self._thunderlite_dispatcher
+            if is_method:
+                return MethodType(_Forward(value.__func__, dispatcher), self)
+            return JittedFunction(value, dispatcher)
+        return MethodType(value.__func__, self) if is_method and name not in vars(module) else value
 
     def __getattr__(self, name: str) -> Any:
-        if name in vars(self)["_modules"]:
-            return _part(self._thunderlite, vars(self)["_modules"][name])
-        return super().__getattr__(name)  # type: ignore[misc]
+        module = _original_of(self)
+        return type(module).__getattr__(module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._thunderlite.original, name, _original(value))
+        module = _original_of(self)
+        if name == "forward":
+            value = _without_jit(value, self)
+        setattr(module, name, real_class(value) if name == "__class__" else value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._thunderlite.original, name)
+        delattr(_original_of(self), name)
 
-    def add_module(self, name: str, module: Any) -> None:
-        self._thunderlite.original.add_module(name, _original(module))
+    def __copy__(self) -> Any:
+        return jit_module(copy.copy(_original_of(self)), self._thunderlite_dispatcher.options)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        module = copy.deepcopy(_original_of(self), memo)
+        # A module that refers to its wrapper has had that copied by now.
+        if id(self) in memo:
+            return memo[id(self)]
+        return jit_module(module, self._thunderlite_dispatcher.options)
 
-def _original(value: Any) -> Any:
-    return value._thunderlite.original if isinstance(value, _Part) else value
-
-
-@functools.lru_cache(maxsize=1024)
-def _twin_class(mixin: type, cls: type) -> type:
-    names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    names["__slots__"] = ("_thunderlite",)
-    return types.new_class(cls.__name__, (mixin, cls), exec_body=lambda body: body.update(names))
-
-
-def _twin(mixin: type, state: _State) -> Any:
-    cls: type = type(state.original)
-    twin: Any = object.__new__(_twin_class(mixin, cls))
-    object.__setattr__(twin, "__dict__", vars(state.original))
-    object.__setattr__(twin, "_thunderlite", state)
-    return twin
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return jit_module, (_original_of(self), self._thunderlite_dispatcher.options)
 
 
-def _part(parent: _State, module: Any) -> Any:
-    if module is None or isinstance(module, _Twin | torch.jit.ScriptModule):
-        return module
-    if id(module) not in parent.parts:
-        # The module that `jit` was given has already warned.
-        dispatcher = Dispatcher(parent.dispatcher.options, warns=False)
-        parent.parts[id(module)] = _twin(_Part, _State(module, dispatcher, parent.parts))
-    return parent.parts[id(module)]
-
-
-def _call_in_parts(state: _State, /, *args: Any, **kwargs: Any) -> Any:
-    module = state.original
-    # A hook must be given the module itself.
-    is_hooked = any(vars(module)[name] for name in internals.MODULE_HOOKS) or any(
-        namespace[name] for namespace, name in internals.GLOBAL_MODULE_HOOKS
-    )
-    if is_hooked or internals.is_compiler_disabled(getattr(module.forward, "__dict__", {})):
-        return module(*args, **kwargs)
-    return type(module).__call__(_part(state, module), *args, **kwargs)
+def _without_jit(forward: Any, wrapper: JittedModule) -> Any:
+    """A patch that is undone writes back the `forward` that it read. The original stays eager."""
+    if type(forward) is MethodType and type(forward.__func__) is _Forward:
+        if forward.__self__ is wrapper:
+            return MethodType(forward.__func__._original, _original_of(wrapper))
+    elif type(forward) is JittedFunction and forward._dispatcher is wrapper._thunderlite_dispatcher:
+        return forward._original
+    return forward
 
 
 def jit_module(module: torch.nn.Module, options: Options) -> Any:
-    if isinstance(module, _Twin):
-        module = module._thunderlite.original
-    return _twin(JittedModule, _State(module, Dispatcher(options)))
-
-
-def dispatchers_of(module: JittedModule) -> list[Dispatcher]:
-    """Its own, then those of the parts that have run by themselves."""
-    state = module._thunderlite
-    return [state.dispatcher, *(part._thunderlite.dispatcher for part in state.parts.values())]
+    module = _original_of(module)
+    wrapper: Any = object.__new__(twin_class(JittedModule, type(module), _SLOTS))
+    # For methods that write with `object.__setattr__`.
+    object.__setattr__(wrapper, "__dict__", vars(module))
+    object.__setattr__(wrapper, "_thunderlite_original", module)
+    object.__setattr__(wrapper, "_thunderlite_dispatcher", DispatcherWithParts(options))
+    return wrapper
