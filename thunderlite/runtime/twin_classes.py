@@ -40,8 +40,8 @@ class _TwinType(type):
         # Not `issubclass`: an abstract class asks each of its subclasses, and so this one again.
         return type.__subclasscheck__(real_class(cls), subclass)
 
-    @property
-    def __dict__(cls) -> Any:  # type: ignore[misc, override]
+    @property  # type: ignore[misc]
+    def __dict__(cls) -> Any:  # type: ignore[override]
         return vars(real_class(cls))
 
     @property
