@@ -1,7 +1,10 @@
 """Compares jitted functions with eager."""
 
+import contextlib
 import copy
+import io
 import os
+import random
 
 import torch
 
@@ -52,6 +55,26 @@ def check(fn, *args, calls=2, **options):
         assert_same((jitted(*ours), ours), (fn(*theirs), theirs))
         verify_all(jitted)
     return jitted
+
+
+def agree(program, **options):
+    """`program(wrap)` gives and prints the same whether `wrap` is `jit` or does nothing.
+
+    Returns what was jitted.
+    """
+    jitted, outcomes = [], []
+
+    def compiling(fn):
+        jitted.append(jit(fn, **options))
+        return jitted[-1]
+
+    for wrap in (compiling, lambda fn: fn):
+        torch.manual_seed(0)
+        random.seed(0)
+        with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()) as printed:
+            outcomes.append((program(wrap), printed.getvalue()))
+    assert_same(*outcomes)
+    return jitted[0]
 
 
 def captured(fn, *args):

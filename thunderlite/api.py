@@ -37,7 +37,8 @@ def jit(
         executors: Names or executors, in order of priority. "torch" always comes last.
         transforms: `Transform` instances, applied in order.
         fullgraph: Raise `CaptureError` where the function would otherwise run eagerly.
-        dynamic: A hint with no effect so far: each set of input sizes is compiled by itself.
+        dynamic: False keeps every Python number constant. Otherwise one that keeps changing
+            becomes a run-time value. Each set of input sizes is compiled by itself.
         cudagraphs: A hint with no effect so far: kernels are launched one by one.
         disable_inplace_copy_check: Skip `transforms.check_inplace_copies`.
     """
@@ -53,6 +54,7 @@ def jit(
         tuple(transforms),
         fullgraph,
         disable_inplace_copy_check,
+        dynamic,
     )
     if fn_or_module is _NOT_GIVEN:
         return functools.partial(_wrap, options=options)

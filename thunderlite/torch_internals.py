@@ -38,8 +38,8 @@ NO_METADATA_ERRORS = (
     fake_tensor.UnsupportedFakeTensorException,
     NotImplementedError,
 )
-# In the error of C code that reads the memory of a tensor that has none.
-MISSING_DATA = "its data is not allocated yet"
+# In the errors of C code that reads the memory of a tensor that has none, or takes sizes as fixed.
+NEEDS_REAL_TENSORS = ("its data is not allocated yet", "on tensor with symbolic sizes")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -184,6 +184,8 @@ module_call = torch.nn.Module._call_impl
 # `Module.__call__`. It calls the attribute `COMPILED_CALL` in place of `module_call`, if it is set.
 wrapped_module_call = torch.nn.Module._wrapped_call_impl
 COMPILED_CALL = "_compiled_call_impl"
+# Where the wrappers of `torch.compiler.disable` and `torch.compile` are defined.
+DYNAMO_WRAPPERS = "torch._dynamo.eval_frame"
 GLOBAL_MODULE_HOOKS = [(vars(torch.nn.modules.module), f"_global{name}") for name in MODULE_HOOKS]
 # Functions that only sort out their arguments.
 PARSERS = (_C._nn._parse_to, _C._infer_size)

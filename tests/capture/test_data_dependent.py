@@ -203,3 +203,68 @@ def test_packed_sequences(autocast, device):
             assert_same(jitted(x, lengths), fn(x, lengths))
     with pytest.raises(thunderlite.CaptureError, match="needs gradients"):
         jitted(x, lengths)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[0, 0].item(),
+        lambda x: x[1:, 1:].tolist(),
+        lambda x: (h := x[1:, 1:])[h > 0],
+        lambda x: h + 1 if (h := F.linear(x[None], x, x[0])).sum() > 0 else h,
+    ],
+)
+def test_a_view_of_a_tensor_that_is_local_to_a_call(agrees, fn):
+    agrees(fn, [[1.0, 2, 3], [4, 5, 6], [7, 8, 9]], compiles=1)
+
+
+def test_a_tensor_as_a_position_or_a_bound(agrees):
+    def fn(x):
+        x[x[0]] = 7
+        return x[: x[1]].sum(), x[x[2]] + 1
+
+    agrees(fn, [3, 2, 4, 0, 1], [4, 3, 3, 5, 1], compiles=1)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        lambda i: (..., i),
+        lambda i: (None, slice(1, None), i, True),
+        lambda i: (i, ..., torch.stack([i, i - 1])),
+        lambda i: (torch.eye(3, 4, device=i.device).bool(), -i),
+        lambda i: (torch.stack([i, i]), i, torch.stack([i, 0 * i])),
+    ],
+)
+def test_a_run_time_integer_among_other_indices(agrees, index):
+    def fn(i):
+        x = torch.arange(60.0, device=i.device).view(3, 4, 5)
+        y = x[index(i)] * 2
+        x[index(i)] = -1
+        return x, y
+
+    agrees(fn, 1, 2, compiles=1)
+
+
+def test_a_division_by_a_run_time_zero(agrees):
+    def fn(x):
+        try:
+            return 10 // x.item()
+        except ZeroDivisionError:
+            return None
+
+    agrees(fn, 3, 0, -4, compiles=2)
+
+
+def test_a_run_time_number_that_is_out_of_range():
+    log = []
+
+    @jit
+    def fn(x):
+        log.append(1)
+        return torch.full((1,), x.item(), dtype=torch.int8)
+
+    assert fn(torch.tensor(5)) == 5
+    with pytest.raises(RuntimeError, match="overflow"):
+        fn(torch.tensor(1000))
+    assert log == [1, 1]

@@ -210,7 +210,7 @@ def test_pythons_random_numbers_follow_eagers_stream():
         random.seed(1)
         runs.append(([run(X) for _ in range(12)], random.random()))
     assert_same(*runs)
-    assert thunderlite.cache_misses(jitted) == 3
+    assert thunderlite.cache_misses(jitted) == 2
 
 
 def test_torchs_random_numbers_follow_eagers_stream(device):

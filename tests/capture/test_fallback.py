@@ -1,8 +1,8 @@
 """What can't be captured runs eagerly with one warning, or raises under `fullgraph=True`."""
 
-import heapq
 import random
 import warnings
+import zlib
 
 import numpy as np
 import pytest
@@ -37,8 +37,8 @@ def yields(x):
 CAUSES = {
     "numpy.sort needs the values of a tensor": (uses_numpy, X),
     "Tensor.numpy": (lambda x: x.numpy().tolist(), X),
-    "data_ptr": (lambda x: (x + 1).data_ptr() > 0, X),
-    "heapify is C code": (lambda x: (heapq.heapify([2, 1]), x), X),
+    "untyped_storage": (lambda x: (x + 1).untyped_storage().nbytes(), X),
+    "crc32 is C code": (lambda x: (zlib.crc32(b"a"), x), X),
     "Subclass is a subclass": (lambda x: x + 1, X.as_subclass(Subclass)),
     "sparse_coo": (lambda x: x.to_dense(), X.to_sparse()),
     "torch.compiler.disable": (lambda x: disabled(x) * 2, X),

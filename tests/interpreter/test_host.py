@@ -209,7 +209,7 @@ def test_calls_that_cannot_be_followed_are_reported():
             member = Base()
 
     reported = {getattr(f, "__func__", f).__name__ for (f,) in record(fn).log["unfollowed_call"]}
-    assert reported == {"__init_subclass__", "__set_name__", "__del__"}
+    assert reported == {"__del__"}
 
 
 def test_intercept_answers_and_redirects():

@@ -1,4 +1,3 @@
-import gc
 import sys
 import threading
 import weakref
@@ -11,7 +10,8 @@ import thunderlite
 from tests.support import assert_same, check, jit, names
 from thunderlite import CaptureError, FallbackWarning
 from thunderlite.capture import segments
-from thunderlite.runtime.dispatcher import MAX_COMPILES
+from thunderlite.runtime import dispatcher
+from thunderlite.runtime.dispatcher import MAX_VERSIONS
 
 X = torch.arange(3.0)
 
@@ -38,7 +38,6 @@ def test_the_cache_keeps_no_argument_or_result_alive():
     box.x = X.clone()
     references = [weakref.ref(value) for value in (box, box.x, jitted(box))]
     del box
-    gc.collect()
     assert [reference() for reference in references] == [None] * 3
 
 
@@ -103,11 +102,59 @@ def test_what_others_write_during_a_capture_stays():
     assert (state, log) == ({"theirs": 1, "ours": 2}, ["theirs", "ours"])
 
 
+def test_branches_have_a_limit_of_their_own(monkeypatch):
+    def halvings(x):
+        count = 0
+        while x > 1:
+            x, count = x / 2, count + 1
+        return count
+
+    monkeypatch.setattr(dispatcher, "MAX_VERSIONS", 3)
+    monkeypatch.setattr(dispatcher, "MAX_COMPILES", 6)
+    jitted = jit(halvings)
+    assert [jitted(torch.tensor(2.0**k)) for k in range(6)] == list(range(6))
+    with pytest.raises(CaptureError, match="limit of 6 compiles of branches"):
+        jitted(torch.tensor(2.0**6))
+
+
+def test_past_the_limit_no_part_is_compiled(monkeypatch):
+    monkeypatch.setattr(dispatcher, "MAX_VERSIONS", 1)
+    jitted = thunderlite.jit(torch.nn.Sequential(torch.nn.Tanh()))
+    jitted(X)
+    with pytest.warns(FallbackWarning, match="limit"):
+        assert_same(jitted(X[:2]), X[:2].tanh())
+    assert not thunderlite.last_traces(jitted)
+
+
+def test_a_function_that_always_falls_back_warns_once(monkeypatch):
+    monkeypatch.setattr(dispatcher, "MAX_VERSIONS", 3)
+    jitted = thunderlite.jit(lambda x: x.numpy().sum())
+    with pytest.warns(FallbackWarning) as caught:
+        assert [jitted(torch.ones(n)) for n in range(6)] == list(range(6))
+    assert len(caught) == 1
+
+
+def test_a_lock_keeps_threads_apart_around_tensor_writes():
+    lock, total = threading.Lock(), torch.zeros(200, 200)
+
+    @jit
+    def fn(x):
+        with lock:
+            total.copy_(total + x @ x + 1)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(fn, [torch.zeros(200, 200)] * 40))
+    assert total.eq(40).all()
+
+
 def test_the_limit_on_compiles():
-    whole, lenient = jit(lambda x, k: x * k), thunderlite.jit(lambda x, k: x * k)
-    for k in range(MAX_COMPILES):
+    def fn(x, k):
+        return x * {k: k}[k]
+
+    whole, lenient = jit(fn), thunderlite.jit(fn)
+    for k in range(MAX_VERSIONS):
         whole(X, k), lenient(X, k)
-    message = rf"limit of {MAX_COMPILES} compiles.*k == {MAX_COMPILES - 2}"
+    message = rf"limit of {MAX_VERSIONS} compiles.*k == {MAX_VERSIONS - 2}"
     with pytest.raises(CaptureError, match=message):
         whole(X, -1)
     with pytest.warns(FallbackWarning, match=message) as caught:

@@ -387,3 +387,19 @@ def test_bad_arguments_get_clear_errors():
         thunderlite.last_traces(torch.sin)
     with pytest.raises(TypeError, match="missing 1 required positional argument: 'x'"):
         decorated()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_torchscript_module_runs_eagerly():
+    x = torch.ones(2)
+    traced = torch.jit.trace(torch.nn.Tanh(), x)
+    with pytest.warns(thunderlite.FallbackWarning):
+        assert_same(thunderlite.jit(traced)(x), x.tanh())
+
+
+def test_deep_recursion_through_the_jitted_name():
+    @jit
+    def count(x, n):
+        return x if n == 0 else count(x + 1, n - 1)
+
+    assert count(torch.zeros(()), 700) == 700

@@ -19,6 +19,7 @@ from thunderlite.capture.runtime_values import (
     has_runtime_value,
 )
 from thunderlite.capture.segments import SegmentBuilder
+from thunderlite.capture.subscripts import with_open_integers
 from thunderlite.capture.tensors import Tensors
 from thunderlite.capture.traced_tensor import TracedTensor
 from thunderlite.capture.unsupported import NeedsGradients, NeedsMemory, Unsupported, invoke
@@ -27,10 +28,12 @@ from thunderlite.ops import metadata, torch_calls
 from thunderlite.ops.metadata import to_ir
 
 _READS_MEMORY = frozenset(
-    """numpy data_ptr const_data_ptr untyped_storage is_set_to is_pinned pin_memory
-    is_inference""".split()
+    "numpy untyped_storage is_set_to is_pinned pin_memory is_inference".split()
 )
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+
+
+_NOTHING = contextlib.nullcontext()
 
 
 class ForeignArgument(Exception):
@@ -55,9 +58,10 @@ class CallRecorder:
         values: RuntimeValues,
         segments: SegmentBuilder,
         operators: OperatorRecorder,
+        tracker: modes.ModeTracker,
         current_line: Callable[[], SourceLine | None],
     ) -> None:
-        self._reads, self._tensors, self._values = reads, tensors, values
+        self._reads, self._tensors, self._values, self._modes = reads, tensors, values, tracker
         self._segments, self._operators, self._current_line = segments, operators, current_line
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -82,6 +86,9 @@ class CallRecorder:
             given = kwargs.pop("tensor_indices_or_sections", None)
             positions = args[1:2] if given is None else (given,)
             args = (*args[:1], *map(self._as_numbers, positions), *args[2:])
+        if name in ("__getitem__", "__setitem__") and len(args) > 1:
+            leaves = []
+            args = self._argument((*with_open_integers(self.call, *args[:2]), *args[2:]), leaves)
         if name in _FROM_DATA:
             data = (
                 args[name == "new_tensor"] if args[name == "new_tensor" :] else kwargs.get("data")
@@ -144,11 +151,19 @@ class CallRecorder:
             has_runtime_value(leaves) or not all(metadata.is_static(p.meta) for p in before)
         )
         operators.begin(source)
+        # What such blocks decide shows in the operators, and not in the arguments of the call.
+        is_scoped = self._modes.devices or (self._modes.attention and "attention" in symbol.name)
         try:
-            with internals.python_dispatcher() if symbolic else contextlib.nullcontext(), operators:
+            with (
+                self._modes.scoped() if is_scoped else _NOTHING,
+                internals.python_dispatcher() if symbolic else _NOTHING,
+                operators,
+            ):
                 result = invoke(fn, args, kwargs)
         except (Exception, NeedsMemory) as error:
-            needs_memory = isinstance(error, NeedsMemory) or internals.MISSING_DATA in str(error)
+            needs_memory = isinstance(error, NeedsMemory) or any(
+                text in str(error) for text in internals.NEEDS_REAL_TENSORS
+            )
             unchanged = all(t.slot.proxy is proxy for t, proxy in zip(tensors, before))
             writes = symbol.name.endswith("_") or any(op.writes for op in operators.pending)
             if needs_memory and unchanged and not writes and operators.is_whole:
@@ -167,13 +182,15 @@ class CallRecorder:
             raise Unsupported(f"{symbol.name} makes a tensor out of memory that Python owns")
         for t in (*results, *tensors):
             # A view of a parameter says that it requires gradients, even under no_grad.
-            is_new = t.requires_grad and not t.slot.proxy.requires_grad
+            is_new = t.requires_grad and not t.slot.requires_grad
             if is_new and (torch.is_grad_enabled() or not internals.is_view(t)):
                 raise NeedsGradients(symbol.name)
+        if symbol.name in ("as_tensor", "asarray", "from_numpy"):
+            _lend([x for x in leaves if type(x).__name__ == "ndarray"], results)
         if not operators.pending and operators.is_whole:
             self._check_nothing_happened(fn, args, result)
         unchanged = all(t.slot.proxy is proxy for t, proxy in zip(tensors, before))
-        printable = all(type(x).__name__ != "ndarray" for x in leaves)
+        printable = not is_scoped and all(type(x).__name__ != "ndarray" for x in leaves)
         if operators.pending and operators.is_whole and unchanged and printable:
             subsymbols = tuple(operators.pending)
             statement = BoundSymbol(symbol, ir_args, ir_kwargs, _ir(result), subsymbols, source)
@@ -191,8 +208,6 @@ class CallRecorder:
             getattr(fn, "__objclass__", None) is not internals.TensorBase
             or result is NotImplemented
         ):
-            return
-        if name == "requires_grad_" and result.requires_grad == result.slot.proxy.requires_grad:
             return
         changes_it = name.endswith("_") and not name.endswith("__")
         if name not in ("type", "__setitem__") and (changes_it or not _holds_tensors(result)):
@@ -215,10 +230,20 @@ class CallRecorder:
             if not torch.is_tensor(item):
                 return self.call(torch.full, ((), item), options)
             item = self.call(torch.reshape, (self.call(torch.detach, (item,), {}), ()), {})
-            device = options["device"] or torch.get_default_device()
+            device = options["device"] or [torch.get_default_device(), *self._modes.devices][-1]
             return self.call(internals.TensorBase.to, (item, device, options["dtype"]), {})
 
         return build(data)
+
+
+def _lend(arrays: list[Any], tensors: list[TracedTensor]) -> None:
+    """In eager these share memory, and here they don't. So a write to either stops the capture."""
+    for array in arrays:
+        for shared in (array, array.base):
+            if type(shared) is type(array):
+                shared.flags.writeable = False
+        for tensor in tensors:
+            tensor.slot.memory.is_borrowed = True
 
 
 def _is_traced(value: Any) -> bool:

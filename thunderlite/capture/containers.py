@@ -14,9 +14,10 @@ from thunderlite.capture import checks
 from thunderlite.capture.inspection import inspect_deeply
 from thunderlite.capture.journal import Journal, refill
 from thunderlite.capture.reads import Reads, container_kind, contents
-from thunderlite.capture.runtime_values import POSES, RuntimeValues, has_runtime_value
+from thunderlite.capture.runtime_values import POSES, RuntimeValues, has_runtime_value, hint_of
 from thunderlite.capture.unsupported import invoke
 from thunderlite.interpreter import MISSING, is_reentrant
+from thunderlite.ir import Opaque
 
 OWNERS = frozenset(
     {
@@ -77,6 +78,10 @@ class ContainerCalls:
             return invoke(fn, args, kwargs)
         if issubclass(kind, dict) and name in _KEYED and len(args) > 1:
             return self._keyed(fn, target, (args[0], self.key(args[1]), *args[2:]), kwargs)
+        if name == "__getitem__" and kind in (list, tuple) and len(args) == 2:
+            args = (target, self._as_index(args[1]))
+            if (picked := self._pick(*args)) is not MISSING:
+                return picked
         if name == "numel" and has_runtime_value(target):
             return math.prod(target)
         if name in _LOOKS_INSIDE and has_runtime_value(args):
@@ -110,6 +115,8 @@ class ContainerCalls:
         if is_set and method in ("add", "discard", "remove", "__contains__"):
             return self.key(value)
         self._reads.shallow(value)
+        if is_set and isinstance(value, set | frozenset | dict):
+            inspect_deeply(self._reads, list(contents(value)), "hash", hashing=True)
         if is_reentrant(value) and hasattr(value, "__next__"):
             value = list(value)
         if container_kind(value) is None or isinstance(value, dict):
@@ -126,6 +133,28 @@ class ContainerCalls:
             return [(self.key(key), item) for key, item in contents(value)]
         return value
 
+    def _pick(self, items: Any, position: Any) -> Any:
+        """At a run-time position, a number or a string is a run-time value too."""
+        if type(position) is not torch.SymInt or id(items) in self._reads.originals:
+            return MISSING
+        held, at = contents(items), hint_of(position)
+        if not -len(held) <= at < len(held) or not all(type(x) in (int, float, str) for x in held):
+            return MISSING
+        is_plain = self._reads.is_tracked(items) and type(items) in (list, tuple)
+        if not is_plain:
+            self._reads.shallow(items)
+        source = self._reads.source(items) if is_plain else Opaque(held)
+        return self._values.make(held[at], "{0}[{1}]", source, self._values.source(position))
+
+    def _set_item(self, items: list[Any], position: int, value: Any) -> None:
+        self._reads.length(items)
+        old = invoke(list.__getitem__, (items, position), {})
+        position %= len(items)
+        self._journal.will_change(items, lambda: items.__setitem__(position, old))
+        items[position] = value
+        self._reads.wrote(items, position)
+        self._journal.record("setitem", "{0}[{1}] = {2}", items, position, value)
+
     def _as_index(self, value: Any) -> Any:
         if type(value) is slice:
             return slice(*map(self._as_index, (value.start, value.stop, value.step)))
@@ -137,7 +166,9 @@ class ContainerCalls:
             return invoke(fn, args, kwargs)
         invoke(hash, (key,), {})
         if name != "__setitem__":
-            self._reads.key(mapping, key)
+            stand_in = self._reads.key(mapping, key, lazily=name in ("get", "__getitem__"))
+            if stand_in is not MISSING:
+                return stand_in
         before = dict.get(mapping, key, MISSING)
         if name in ("get", "__getitem__", "__contains__") or (
             name == "setdefault" and before is not MISSING
@@ -168,16 +199,21 @@ class ContainerCalls:
             result = invoke(fn, args, kwargs)
             self._journal.record_call(fn, (target, *given), kwargs)
             return result
+        if fn is list.__setitem__ and type(args[1]) is int and type(target) is list:
+            return self._set_item(*args)
         if name == "__len__":
             reads.length(target)
         elif name == "__getitem__" and type(args[1]) is int:
-            reads.index(target, args[1])
+            if (stand_in := reads.index(target, args[1], lazily=True)) is not MISSING:
+                return stand_in
         elif (
             name == "__contains__"
             and checks.is_constant(args[1])
             and isinstance(target, set | frozenset)
         ):
             reads.member(target, args[1])
+        elif isinstance(target, set | frozenset) and name not in _KEYS_ONLY:
+            inspect_deeply(reads, target, name, hashing=True)
         elif name in _KEYS_ONLY:
             reads.keys(target)
         else:

@@ -6,7 +6,7 @@ import functools
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -31,8 +31,16 @@ def _copy_attributes(target: Any, attributes: dict[str, Any]) -> None:
 
 class EpilogueBuilder:
     def __init__(
-        self, reads: Reads, tensors: Tensors, values: RuntimeValues, made_classes: set[type]
+        self,
+        reads: Reads,
+        tensors: Tensors,
+        values: RuntimeValues,
+        made_classes: set[type],
+        confined: Container[int],
     ) -> None:
+        """`confined` has the ids of objects that stand for a new one on each call."""
+        self._confined = confined
+        self._arrays: list[Any] = []
         self._reads, self._tensors, self._values = reads, tensors, values
         self._made_classes = made_classes
         self._namer = Namer(("results", "objects"))
@@ -92,8 +100,11 @@ class EpilogueBuilder:
             return self._passed(self._objects, source) if isinstance(source, Proxy) else source
         if kind is TracedTensor:
             return self._tensor(value)
-        if isinstance(value, torch.Tensor) and (traced := self._tensors.known(value)) is not None:
+        traced = self._tensors.known(value) if isinstance(value, torch.Tensor) else None
+        if traced is not None and traced.slot.proxy in self._tensors.externals:
             return self._passed(self._results, traced.slot.proxy)
+        if id(value) in self._confined:
+            raise Unsupported(f"a {kind.__name__} that is made during the call outlives it")
         if self._reads.is_tracked(value):
             return self._passed(self._objects, self._reads.source(value))
         if kind in self._made_classes or (isinstance(value, type) and value in self._made_classes):
@@ -170,13 +181,21 @@ class EpilogueBuilder:
             parts = value.start, value.stop, value.step
         elif kind is types.MethodType:
             parts = value.__func__, value.__self__
-        elif kind is weakref.ref and value.__callback__ is None:
-            parts = (value(),)
+        elif kind is weakref.ref:
+            parts = value(), value.__callback__
+        elif kind is types.BuiltinMethodType:
+            return self._emit(
+                "method", "{0}(*{1})", getattr, self._values_of((value.__self__, value.__name__))
+            )
         elif kind is functools.partial:
             args = self._values_of((value.func, *value.args))
             return self._emit(name, "{0}(*{1}, **{2})", kind, args, self._values_of(value.keywords))
         elif name == "ndarray" and not value.dtype.hasobject:
-            return self._emit(name, "{0}.copy()", Opaque(value))
+            owner = value if value.base is None else value.base
+            if any(owner is other for other in self._arrays):
+                raise Unsupported("two arrays that share memory outlive the call")
+            self._arrays.append(owner)
+            return self._emit(name, "{0}.copy('K')", Opaque(value))
         if parts is None:
             raise Unsupported(f"a {name} that is made during the call outlives it")
         return self._emit(name, "{0}(*{1})", kind, self._values_of(parts))
@@ -198,6 +217,8 @@ class EpilogueBuilder:
         elif base is list or base is set:
             template = "list.extend({0}, {1})" if base is list else "set.update({0}, {1})"
             self._emit(None, template, built, self._values_of(contents(value)))
+        elif issubclass(base, BaseException):
+            self._fill_exception(value, built)
         for slot in slot_descriptors(type(value)):
             try:
                 item = slot.__get__(value)
@@ -205,6 +226,16 @@ class EpilogueBuilder:
                 continue
             self._emit(None, "{0}.__set__({1}, {2})", slot, built, self._value(item))
         self._fill_attributes(value, built)
+
+    def _fill_exception(self, error: BaseException, built: Any) -> None:
+        if not isinstance(error, BaseExceptionGroup):
+            self._emit(None, "{0}.args = {1}", built, self._value(error.args))
+        members = (d for cls in c_base(type(error)).__mro__ for d in vars(cls).values())
+        names = [d.__name__ for d in members if type(d) is types.MemberDescriptorType]
+        for name in ("__cause__", "__context__", *names):
+            is_fixed = isinstance(error, BaseExceptionGroup) and name in ("message", "exceptions")
+            if not is_fixed and (item := getattr(error, name)) is not None:
+                self._emit(None, f"{{0}}.{name} = {{1}}", built, self._value(item))
 
     def _fill_attributes(self, value: Any, built: Any) -> None:
         if not type(value).__dictoffset__:

@@ -13,7 +13,10 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.capture import (
     checks,
+    lookasides_modes,  # noqa: F401
+    lookasides_output,  # noqa: F401
     lookasides_python,
+    lookasides_tensors,  # noqa: F401
     lookasides_torch,
     numpy_calls,
     tensor_fields,
@@ -22,6 +25,7 @@ from thunderlite.capture.calls import CallRecorder, ForeignArgument
 from thunderlite.capture.classes import is_python_class, mro_of, namespace_of
 from thunderlite.capture.containers import ContainerCalls
 from thunderlite.capture.frames import is_library_frame
+from thunderlite.capture.history import History, Place
 from thunderlite.capture.journal import Journal
 from thunderlite.capture.lookasides import LOOKASIDES
 from thunderlite.capture.modes import ModeTracker
@@ -33,7 +37,7 @@ from thunderlite.capture.runtime_values import POSES, RuntimeValues
 from thunderlite.capture.segments import Runner, SegmentBuilder
 from thunderlite.capture.tensors import Tensors
 from thunderlite.capture.traced_tensor import TracedTensor
-from thunderlite.capture.unsupported import Interrupted, Unsupported, invoke, is_our_fault
+from thunderlite.capture.unsupported import Unsupported, invoke, is_our_fault
 from thunderlite.interpreter import MISSING, Host, Interpreter, Redirect
 from thunderlite.ir import Namer, Opaque, SourceLine
 from thunderlite.ir.printer import RESERVED_NAMES
@@ -46,20 +50,20 @@ _CONTEXT_MODULES = ("torch.autograd.", "torch.amp.", "torch.cuda.amp.", "_thread
 
 
 class CaptureHost(Host):
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, history: History | None) -> None:
         namer = Namer(RESERVED_NAMES)
         self.vm = Interpreter(self)
         self.reads = reads = Reads(PrologueBuilder(namer))
         self.journal = Journal(reads)
         self.modes = ModeTracker()
-        self.values = values = RuntimeValues(reads, namer)
-        self.tensors = tensors = Tensors(reads, values, namer)
-        self.segments = SegmentBuilder(reads, tensors, values, self.modes, namer, runner)
+        reads.stand_ins = self.values = values = RuntimeValues(reads, namer, self._keeps_changing)
+        self.tensors = tensors = Tensors(reads, self.journal, values, namer)
+        self.segments = SegmentBuilder(reads, tensors, values, self.modes, namer, runner, history)
         operators = OperatorRecorder(
             reads, tensors, values, self.segments, self.modes, self._in_try
         )
         self.calls = CallRecorder(
-            reads, tensors, values, self.segments, operators, self.current_line
+            reads, tensors, values, self.segments, operators, self.modes, self.current_line
         )
         containers = ContainerCalls(reads, self.journal, values, self._number_in)
         self.natives = NativeCalls(reads, values, containers, self._number_in)
@@ -67,6 +71,9 @@ class CaptureHost(Host):
         # Of context variables that the program has set and not reset.
         self.tokens: list[Token[Any]] = []
         self._lookups: dict[tuple[int, str, int], Any] = {}
+
+    def _keeps_changing(self, place: Place, value: Any) -> bool:
+        return self.segments.keeps_changing(place, value)
 
     def current_line(self) -> SourceLine | None:
         frames = self.vm.frames
@@ -94,6 +101,9 @@ class CaptureHost(Host):
 
     def is_same(self, a: Any, b: Any) -> bool:
         reads = self.reads
+        if a is not b and (type(a) in POSES or type(b) in POSES):
+            same_type = self.type_of(a) is self.type_of(b)
+            return same_type and self.concrete(a) is self.concrete(b)
         could_be = a is not b and type(a) is type(b) and reads.is_tracked(a) and reads.is_tracked(b)
         if could_be and reads.first_time("apart", id(a), id(b)):
             reads.prologue.guard("{0} is not {1}", reads.source(a), reads.source(b))
@@ -133,10 +143,10 @@ class CaptureHost(Host):
         old = namespace_of(cls).get(name, MISSING)
         if value is MISSING:
             self.read_name(self._class_dict(cls), name)
+            invoke(type.__delattr__, (cls, name), {})
+        else:
+            invoke(type.__setattr__, (cls, name, value), {})
         write = super().write_class_attribute
-        invoke(type.__delattr__, (cls, name), {}) if value is MISSING else invoke(
-            type.__setattr__, (cls, name, value), {}
-        )
         self._lookups.clear()
         if cls not in self.made_classes:
             self.journal.on_rollback(lambda: write(cls, name, old))
@@ -147,8 +157,8 @@ class CaptureHost(Host):
         return None if type(obj) in POSES else self.reads.instance_dict(obj)
 
     def read_name(self, namespace: dict[str, Any], name: str) -> Any:
-        self.reads.key(namespace, name)
-        return dict.get(namespace, name, MISSING)
+        stand_in = self.reads.key(namespace, name, lazily=True)
+        return dict.get(namespace, name, MISSING) if stand_in is MISSING else stand_in
 
     def write_name(self, namespace: dict[str, Any], name: str, value: Any) -> None:
         if value is MISSING:
@@ -171,13 +181,14 @@ class CaptureHost(Host):
         return invoke(descriptor.__get__, (obj, type(obj)), {}) if value is MISSING else value
 
     def write_field(self, obj: Any, descriptor: Any, value: Any) -> None:
-        if isinstance(obj, torch.Tensor):
-            return tensor_fields.write(self, obj, descriptor, value)
+        is_grad = descriptor is internals.TensorBase.grad and self.reads.is_tracked(obj)
+        if isinstance(obj, torch.Tensor) and not is_grad:
+            return tensor_fields.write(self, obj, descriptor.__name__, value)
         write = Host().write_field
         outside = self.reads.is_tracked(obj) or (
             checks.is_permanent(obj) and obj not in self.made_classes
         )
-        if outside and type(descriptor) is not types.MemberDescriptorType:
+        if outside and type(descriptor) is not types.MemberDescriptorType and not is_grad:
             raise Unsupported(f"{descriptor.__name__} of a {type(obj).__name__} is set")
         if outside:
             old = (
@@ -193,21 +204,22 @@ class CaptureHost(Host):
 
     def read_cell(self, cell: types.CellType) -> Any:
         value = super().read_cell(cell)
-        if self.reads.is_tracked(cell) and self.reads.first_time("cell", id(cell)):
-            source = self.reads.source(cell)
-            if value is MISSING:
+        if not self.reads.is_tracked(cell):
+            return value
+        source = self.reads.source(cell)
+        if value is MISSING:
+            if self.reads.first_time(id(cell), "contents"):
                 self.reads.prologue.guard("{0} == {1}()", source, types.CellType)
-            else:
-                self.reads.track(
-                    value, source.name.removesuffix("_cell"), "{0}.cell_contents", source
-                )
-        return value
+            return value
+        how = value, source.name.removesuffix("_cell"), "{0}.cell_contents", source
+        stand_in = self.reads.entry(cell, "contents", True, *how)
+        return value if stand_in is MISSING else stand_in
 
     def write_cell(self, cell: types.CellType, value: Any) -> None:
         write = Host().write_cell
         if self.reads.is_tracked(cell):
             old = super().read_cell(cell)
-            self.reads.first_time("cell", id(cell))
+            self.reads.wrote(cell, "contents")
             self.reads.changed(cell)
             self.journal.on_rollback(lambda: write(cell, old))
             self.journal.record_call(write, (cell, value), {})
@@ -288,6 +300,8 @@ class CaptureHost(Host):
     def call_native(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if type(fn) is _LRU_CACHE:
             return lookasides_python.call_cached(self, fn, args, kwargs)
+        if fn is eval or fn is exec:
+            return lookasides_python.evaluate(self, fn, *args, **kwargs)
         if fn is type.__new__:
             self.made_classes.add(cls := invoke(fn, args, kwargs))
             return cls
@@ -301,4 +315,4 @@ class CaptureHost(Host):
 
     def enter_handler(self, error: BaseException) -> None:
         if isinstance(error, Exception) and is_our_fault(error):
-            raise Interrupted(error)
+            raise Unsupported(f"thunderlite itself raised {error!r} during capture")

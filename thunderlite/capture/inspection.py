@@ -52,6 +52,10 @@ def inspect_deeply(reads: Reads, value: Any, user: str, *, hashing: bool = False
         elif not is_python_class(kind):
             if reads.is_tracked(item) and kind is not object and kind is not types.FunctionType:
                 _pin_if_immutable(reads, item, user)
+        elif isinstance(item, int | float | complex | str | bytes):
+            if reads.is_tracked(item):
+                # No guard can name the value of an instance of a subclass.
+                reads.pin(item)
         elif any(_is_python_method(kind, name) for name in _LOOKING[: 2 if hashing else None]):
             if kind.__dictoffset__:
                 pending.append(reads.instance_dict(item))

@@ -40,16 +40,16 @@ class Journal:
         self._reads = reads
         self._undo: list[Callable[[], Any]] = []
         self.effects: list[Effect] = []
-
-    @property
-    def changes_state(self) -> bool:
-        return bool(self._undo)
+        # Whether a call must keep other threads out: it writes to such state, or takes a lock.
+        self.is_exclusive = False
 
     def will_change(self, container: Any, undo: Callable[[], Any] | None = None) -> None:
         """An `undo` for just this change spares what other threads write during the capture."""
         if id(container) not in self._reads.originals:
             self._reads.originals[id(container)] = contents(container)
             self._reads.changed(container)
+        if undo is None:
+            self._reads.rewritten.add(id(container))
         self.on_rollback(undo or functools.partial(refill, container, contents(container)))
 
     def will_set(self, mapping: Any, key: Any) -> None:
@@ -74,6 +74,7 @@ class Journal:
 
     def on_rollback(self, undo: Callable[[], Any]) -> None:
         self._undo.append(undo)
+        self.is_exclusive = True
 
     def record(self, name: str, template: str, *args: Any) -> None:
         self.effects.append(Effect(name, template, args))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import _io
+import builtins
+import collections
 import contextvars
 import functools
 import importlib
@@ -16,17 +17,14 @@ import sys
 import threading
 import time
 import types
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from thunderlite.capture import checks
 from thunderlite.capture.lookasides import lookaside, lookaside_with_callee
-from thunderlite.capture.runtime_values import POSES
-from thunderlite.capture.traced_tensor import TracedTensor
 from thunderlite.capture.unsupported import Unsupported, invoke
-from thunderlite.interpreter import MISSING, Frame
+from thunderlite.interpreter import MISSING, Redirect
 from thunderlite.ir import Level, Opaque, Symbol, Tag
 
 if TYPE_CHECKING:
@@ -53,6 +51,7 @@ def _id(host: CaptureHost, value: Any, /) -> int:
 )
 def query(host: CaptureHost, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Ask again in the prologue, and guard on the answer."""
+    args = host.values.specialize(args)
     if any(host.reads.source(arg) is MISSING for arg in (*args, *kwargs.values())):
         return MISSING
     with host.modes.as_caller():
@@ -62,10 +61,15 @@ def query(host: CaptureHost, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def call_cached(host: CaptureHost, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A call of an `lru_cache`. The prologue makes it too, so the cache behaves as in eager."""
     args = host.values.specialize(args)
-    if host.reads.is_tracked(fn) and not host.reads.originals.keys() & _reachable_ids(host, args):
-        result = query(host, fn, *args, **kwargs)
-        if result is not MISSING:
-            return result
+    given = (*args, *kwargs.values())
+    is_old = all(host.reads.source(arg) is not MISSING for arg in (fn, *given))
+    if is_old and host.reads.originals.keys().isdisjoint(_reachable_ids(host, args)):
+        tensors = (host.tensors.traced(x) for x in given if isinstance(x, torch.Tensor))
+        if any(tensor.slot.memory in host.segments.written for tensor in tensors):
+            raise Unsupported("a cached function is given a tensor that was just changed in place")
+        # What it makes on a miss stays, so it must be made in the program's modes.
+        with host.modes.scoped():
+            return host.reads.call(fn, *args, **kwargs)
     return host.vm.call(host.vm.getattr(fn, "__wrapped__"), args, kwargs)
 
 
@@ -96,99 +100,41 @@ def _signature(host: CaptureHost, fn: Any, /, **kwargs: Any) -> Any:
         return MISSING
     if host.reads.is_tracked(function):
         host.reads.pin(function)
+    if isinstance(function, type):
+        methods = (host.lookup(function, name) for name in ("__new__", "__init__"))
+        for method in filter(host.reads.is_tracked, methods):
+            host.reads.pin(method)
     return invoke(inspect.signature, (fn,), kwargs)
 
 
-# Output
+@lookaside(os.fspath)
+def _path(host: CaptureHost, path: Any, /) -> Any:
+    if issubclass(host.type_of(path), str | bytes):
+        return path
+    method = host.lookup(host.type_of(path), "__fspath__")
+    return invoke(os.fspath, (path,), {}) if method is MISSING else host.vm.call(method, (path,))
 
 
-def _as_if_from(frame: Frame) -> Any:
-    """A function that makes a call from this frame's line, for those who report their caller."""
-    code = (lambda fn, args, kwargs: fn(*args, **kwargs)).__code__.replace(
-        co_filename=frame.code.co_filename, co_firstlineno=frame.line, co_name=frame.code.co_name
-    )
-    return types.FunctionType(code, frame.globals)
+@lookaside(collections.namedtuple)
+def _named_tuple(host: CaptureHost, /, *args: Any, **kwargs: Any) -> Any:
+    """Left to itself, it would look at the native stack for the name of its caller's module."""
+    if "module" in kwargs or not host.vm.frames:
+        return MISSING
+    module = host.vm.frames[-1].globals.get("__name__", "__main__")
+    return Redirect(collections.namedtuple, args, {**kwargs, "module": module})
 
 
-def _record_from_caller(
-    host: CaptureHost, fn: Any, args: Any, kwargs: Any, stacklevel: int
-) -> None:
-    frames = host.vm.frames
-    if not frames:
-        raise Unsupported(f"{fn.__name__} is the function that is compiled")
-    caller = _as_if_from(frames[-min(max(stacklevel, 1), len(frames))])
-    host.journal.record_call(caller, (Opaque(fn), args, kwargs), {})
-
-
-@lookaside(print)
-def _print(host: CaptureHost, /, *args: Any, **kwargs: Any) -> None:
-    host.journal.record_call(print, tuple(host.vm.call(str, (arg,)) for arg in args), kwargs)
-
-
-@lookaside_with_callee(
-    *(
-        getattr(cls, name)
-        for cls in (_io.TextIOWrapper, _io.StringIO)
-        for name in ("write", "flush")
-    )
-)
-def _write(host: CaptureHost, fn: Any, file: Any, /, *text: Any) -> Any:
-    host.journal.record_call(fn, (file, *text), {})
-    return host.vm.call(len, text) if text else None
-
-
-@lookaside(warnings.warn)
-def _warn(
-    host: CaptureHost, /, message: Any, category: Any = None, stacklevel: int = 1, **_: Any
-) -> None:
-    _record_from_caller(host, warnings.warn, (message, category), {}, stacklevel)
-
-
-@lookaside_with_callee(*(v for k, v in vars(warnings).items() if k.startswith("_filters_mutated")))
-def _filters_changed(host: CaptureHost, fn: Any, /) -> None:
-    host.journal.record_call(fn, (), {})
-
-
-@lookaside(logging.Logger.isEnabledFor)
-def _is_enabled_for(host: CaptureHost, /, *args: Any) -> Any:
-    return query(host, logging.Logger.isEnabledFor, *args)
-
-
-@lookaside(logging.Logger._log)
-def _log(
-    host: CaptureHost,
-    logger: Any,
-    level: int,
-    message: Any,
-    args: Any,
-    /,
-    stacklevel: int = 1,
-    **kwargs: Any,
-) -> None:
-    if kwargs.get("exc_info") or kwargs.get("stack_info"):
-        raise Unsupported("a stack trace is logged")
-    # Anything that could change before the epilogue runs is copied, or turned into text now.
-    host.reads.shallow(args)
-    args = tuple(
-        host.vm.call(torch.clone, (x,)) if isinstance(x, torch.Tensor) else x for x in args
-    )
-    if (
-        not all(type(x) in (*POSES, TracedTensor) or checks.is_constant(x) for x in args)
-        or host.type_of(message) is not str
-    ):
-        message = host.vm.call(str, (message,))
-        if args:
-            lone_mapping = len(args) == 1 and isinstance(args[0], dict)
-            message = host.vm.call(str.__mod__, (message, args[0] if lone_mapping else args))
-        args = ()
-    inside = next(
-        i
-        for i, f in enumerate([*host.vm.frames[::-1], None])
-        if not f or f.globals is not vars(logging)
-    )
-    _record_from_caller(
-        host, logging.Logger._log, (logger, level, message, args), kwargs, inside + stacklevel
-    )
+def evaluate(host: CaptureHost, fn: Any, source: Any, globals: Any, locals: Any) -> Any:
+    """`eval` or `exec`, with which `dataclass` and `namedtuple` make their methods."""
+    source = host.values.specialize(source)
+    if type(source) is str:
+        text = source.lstrip(" \t") if fn is eval else source
+        source = invoke(compile, (text, "<string>", fn.__name__), {"dont_inherit": True})
+    if type(source) is not types.CodeType or type(globals) is not dict:
+        raise Unsupported(f"{fn.__name__} is given unusual arguments")
+    host.reads.pin(vars(builtins), "builtins_dict")
+    result = host.vm.execute(source, globals, locals)
+    return result if fn is eval else None
 
 
 # Values that are new on every call
@@ -212,10 +158,16 @@ betavariate lognormvariate _randbelow_with_getrandbits seed"""
 
 @lookaside_with_callee(*(getattr(random.Random, name) for name in _DRAWS.split()))
 def _draw(host: CaptureHost, fn: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not host.reads.is_tracked(generator):
-        raise Unsupported("a random.Random is made during the call")
     if type(generator) is not random.Random:
         raise Unsupported(f"a {type(generator).__name__} draws numbers")
+    if not host.reads.is_tracked(generator):
+        # One that the call has made and seeded gives the same numbers each time.
+        args, named = host.values.specialize((args, tuple(kwargs.values())))
+        if not checks.is_constant((args, named)) or (
+            fn.__name__ == "seed" and args[:1] in ((), (None,))
+        ):
+            raise Unsupported("a random.Random is made during the call, with no fixed seed")
+        return invoke(fn, (generator, *args), dict(zip(kwargs, named)))
     host.reads.pin(generator)
     host.segments.generators.append(generator)
     return host.calls.value_of(_draw_symbol(fn), Opaque(generator), *args, **kwargs)
@@ -268,6 +220,7 @@ def _lock(host: CaptureHost, fn: Any, lock: Any, /, *args: Any, **kwargs: Any) -
     takes = fn.__name__ in ("acquire", "__enter__")
     if takes and (args or kwargs):
         raise Unsupported("a lock is taken without waiting for it")
+    host.journal.is_exclusive = True
     host.journal.record_call(type(lock).acquire if takes else type(lock).release, (lock,), {})
     return True if takes else None
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.attention
 
 from thunderlite import torch_internals as internals
 from thunderlite.capture import checks
@@ -64,6 +65,9 @@ class ModeTracker:
         self.inference = self.caller_inference
         # The inference and grad modes from before each open `inference_mode` block.
         self.scopes: list[tuple[bool, bool]] = []
+        # The open `with torch.device(...)` blocks, and the arguments of open `sdpa_kernel` blocks.
+        self.devices: list[torch.device] = []
+        self.attention: list[tuple[Any, bool]] = []
         self.autocast_cache = self._caller_cache = torch.is_autocast_cache_enabled()
 
     @property
@@ -98,6 +102,16 @@ class ModeTracker:
                 for device, dtype in zip(checks.AUTOCAST_DEVICES, dtypes):
                     torch.set_autocast_dtype(device, dtype)
 
+    @contextlib.contextmanager
+    def scoped(self) -> Iterator[None]:
+        """The blocks that are open, entered for real for the length of one call."""
+        with contextlib.ExitStack() as stack:
+            for device in self.devices:
+                stack.enter_context(device)
+            for backends, set_priority in self.attention:
+                stack.enter_context(torch.nn.attention.sdpa_kernel(backends, set_priority))
+            yield
+
     def guard_autocast(self, prologue: PrologueBuilder) -> None:
         """The dtypes of autocast matter even while it is off, once the program turns it on."""
         prologue.guard("{0}() == {1}", checks.autocast_state, self._caller[1])
@@ -115,6 +129,7 @@ class ModeTracker:
     def grad_mode_left(self) -> bool | None:
         """The grad mode that the program ends in, if it is not the caller's."""
         grad_enabled, autocast = _state()
-        if autocast != self._caller[1] or self.inference != self.caller_inference:
-            raise Unsupported("the function enters autocast or inference mode and doesn't leave it")
+        is_open = self.devices or self.attention or self.inference != self.caller_inference
+        if is_open or autocast != self._caller[1]:
+            raise Unsupported("the function enters autocast or another mode and doesn't leave it")
         return None if grad_enabled == self._caller[0] else grad_enabled

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import _random
+import abc
 import collections
+import decimal
 import functools
 import itertools
 import operator
 import re
+import sys
 import types
 import weakref
 from typing import Any
@@ -42,23 +46,21 @@ _PURE_FUNCTIONS = frozenset(
     | {min, max, sum, len, torch.promote_types}
 )
 _IMPURE_NAMES = frozenset(
-    "__enter__ __exit__ insort insort_left insort_right pack_into iconcat __subclasses__".split()
+    """__enter__ __exit__ insort insort_left insort_right pack_into iconcat __subclasses__
+    getcontext setcontext localcontext""".split()
 )
+# Methods that are safe on an object that the call has made.
+_OF_NEW_OBJECTS = frozenset(
+    "__init__ with_traceback add_note split subgroup derive getter setter deleter".split()
+)
+_GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 # Making one of these keeps its arguments, or iterates them through the interpreter.
 _HOLDERS = frozenset(
     {
-        *(
-            object,
-            slice,
-            super,
-            property,
-            staticmethod,
-            classmethod,
-            functools.partial,
-            weakref.ref,
-        ),
+        *(object, slice, super, property, staticmethod, classmethod, functools.partial),
+        *(weakref.ref, _random.Random, type(vars(collections.namedtuple("One", "a"))["a"])),
         *(types.SimpleNamespace, types.MethodType, types.MappingProxyType, types.CellType),
-        *(operator.attrgetter, operator.itemgetter, operator.methodcaller),
+        *_GETTERS,
     }
 )
 _ITERATOR_MAKERS = frozenset({zip, enumerate, map, filter, reversed, functools.reduce})
@@ -72,6 +74,8 @@ _DICT_VIEWS = tuple(
 
 def describe(fn: Any) -> str:
     name = getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__)
+    if name.startswith(("pybind11_", "PyCapsule.")):
+        name = name.partition(".")[2]
     module = getattr(fn, "__module__", None) or getattr(
         getattr(fn, "__objclass__", None), "__module__", None
     )
@@ -80,6 +84,11 @@ def describe(fn: Any) -> str:
 
 def unknown(fn: Any) -> Unsupported:
     return Unsupported(f"{describe(fn)} is C code whose effects thunderlite doesn't know")
+
+
+def _decimal_settings() -> tuple[Any, ...]:
+    context = decimal.getcontext()
+    return context.prec, context.rounding, context.Emin, context.Emax
 
 
 def _declines(owner: type, name: str, other: Any) -> bool:
@@ -109,6 +118,12 @@ class NativeCalls:
                 return self._construct(fn, owner, args[:1], args[1:], kwargs)
             if fn.__name__ == "fromkeys" and isinstance(owner, type):
                 return invoke(fn, (self._containers.operand(set, args[0]), *args[1:]), kwargs)
+            if fn.__module__ == "_heapq" and args and not self._reads.is_tracked(args[0]):
+                inspect_deeply(self._reads, args, describe(fn))
+                return invoke(fn, args, kwargs)
+            if fn in (sys.exception, sys.exc_info):
+                # The program handles no exception, so it asks about its caller.
+                return self._reads.call(fn)
             if fn in _ITERATOR_MAKERS or owner is itertools or owner is itertools.chain:
                 return self._iterator(fn, (), args, kwargs)
             if fn is issubclass and checks.is_constant(args):
@@ -127,6 +142,9 @@ class NativeCalls:
                 or fn.__name__ in _CLASS_HOOKS
             ):
                 return self.pure(fn, args, kwargs)
+        if fn is abc.ABCMeta.__instancecheck__:
+            # Only for a protocol. Its answer is about the class, and `abc` caches it for good.
+            return invoke(fn, self._values.specialize(args), kwargs)
         if kind is weakref.ref:
             return self._reads.call(fn) if self._reads.is_tracked(fn) else invoke(fn, args, kwargs)
         raise unknown(fn)
@@ -139,6 +157,8 @@ class NativeCalls:
                 self._number_in(a, "item") if isinstance(a, torch.Tensor) else a for a in args
             )
         everything = (*args, *kwargs.values())
+        if any(type(x) is decimal.Decimal for x in args):
+            self._reads.call(_decimal_settings)
         if has_runtime_value(everything):
             if self._only_values(everything):
                 return self._values.derive(fn, args, kwargs)
@@ -178,14 +198,12 @@ class NativeCalls:
         if owner is object:
             return self._object_method(fn, args, kwargs)
         is_new = not reads.is_tracked(target) and not checks.is_permanent(target)
-        if is_new and name in (
-            "__init__",
-            "with_traceback",
-            "add_note",
-            "getter",
-            "setter",
-            "deleter",
-        ):
+        if is_new and name in _OF_NEW_OBJECTS:
+            return invoke(fn, args, kwargs)
+        if name == "__reduce__" and owner in _GETTERS:
+            # The interpreter asks what it gets, which never changes.
+            if not is_new:
+                reads.pin(target)
             return invoke(fn, args, kwargs)
         if name == "__get__" and owner.__name__ in (
             "_lru_cache_wrapper",
@@ -219,7 +237,7 @@ class NativeCalls:
     def _construct(self, fn: Any, cls: Any, head: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
         """`head` holds the class if `fn` is a `__new__`."""
         base = c_base(cls)
-        if hasattr(head[0] if head else cls, "__del__"):
+        if type(getattr(head[0] if head else cls, "__del__", None)) is types.FunctionType:
             raise Unsupported(f"a {describe(head[0] if head else cls)} is made, which has __del__")
         if base in _HOLDERS or issubclass(base, BaseException):
             return invoke(fn, (*head, *args), kwargs)

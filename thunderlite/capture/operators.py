@@ -184,6 +184,8 @@ class OperatorRecorder(internals.DispatchMode):
             self._segments.in_try = True
         for x in flat:
             if type(x) is TracedTensor and x.slot.proxy in statement.writes:
+                if x.slot.memory.is_borrowed:
+                    raise Unsupported("a tensor that shares a NumPy array's memory is written to")
                 x.slot.memory.is_constant &= is_constant
                 self._segments.written.add(x.slot.memory)
         if is_constant:

@@ -15,6 +15,11 @@ def _guard_symbol(condition: str, arity: int) -> Symbol:
     return Symbol("check", None, Level.PYTHON, frozenset({Tag.DONT_DCE}), template=template)
 
 
+def call_template(count: int) -> str:
+    """A call of the first argument on the `count` after it."""
+    return "{0}(" + ", ".join(f"{{{i + 1}}}" for i in range(count)) + ")"
+
+
 class PrologueBuilder:
     """Templates are format strings over the arguments that follow them."""
 

@@ -10,13 +10,13 @@ import re
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from thunderlite.capture import checks
 from thunderlite.capture.checks import is_constant, is_permanent
-from thunderlite.capture.prologue import PrologueBuilder
+from thunderlite.capture.prologue import PrologueBuilder, call_template
 from thunderlite.capture.traced_tensor import TracedTensor
 from thunderlite.capture.unsupported import Unsupported, invoke
 from thunderlite.interpreter import MISSING, Host
@@ -26,6 +26,7 @@ CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 _EXACT_CONTAINERS = frozenset(CONTAINERS)
 _PLAIN_HOST = Host()
 _PLAIN_KEYS = (str, int)
+_MAY_CHANGE = (int, float, str)
 
 
 def container_kind(value: Any) -> Any:
@@ -62,7 +63,19 @@ def _field(descriptor: Any, obj: Any) -> Any:
         return MISSING
 
 
+class StandIns(Protocol):
+    """Makes run-time values of the numbers and strings that keep changing."""
+
+    def if_changing(self, value: Any, name: str, template: str, *args: Any) -> Any: ...
+
+    def specialize(self, value: Any) -> Any: ...
+
+
 class Reads:
+    """A method that takes `lazily` may then return a stand-in, to use in place of the value."""
+
+    stand_ins: StandIns
+
     def __init__(self, prologue: PrologueBuilder) -> None:
         self.prologue = prologue
         self._sources: dict[int, tuple[Any, Proxy]] = {}
@@ -70,6 +83,9 @@ class Reads:
         self._done: set[tuple[Any, ...]] = set()
         # What changed containers held before the call. Guards speak of that state.
         self.originals: dict[int, Any] = {}
+        # Those of them that were changed other than by setting an item or appending one.
+        self.rewritten: set[int] = set()
+        self._run_time: dict[tuple[int, Any], Any] = {}
         # Objects that must not turn out to be one and the same on a later call.
         self._compared: dict[int, Any] = {}
         self._changed_types: set[type] = set()
@@ -119,13 +135,39 @@ class Reads:
             proxy = self.prologue.unpack(name, template, *args)
             self._sources[id(value)] = value, proxy
             guard("type({0}) is {1}", proxy, kind)
-            if kind is types.BuiltinMethodType or kind is types.MethodWrapperType:
+            if issubclass(kind, types.BuiltinMethodType) or kind is types.MethodWrapperType:
                 guard("{0}.__name__ == {1}", proxy, value.__name__)
                 self.track(value.__self__, f"{name}_self", "{0}.__self__", proxy)
             elif kind is types.MappingProxyType:
                 behind = checks.mapping_behind
                 self.track(behind(value), f"{name}_dict", "{0}({1})", behind, proxy)
         return value
+
+    def track_lazily(self, value: Any, name: str, template: str, *args: Any) -> Any:
+        """As `track`, but returns a stand-in for a value that keeps changing, or else MISSING."""
+        if type(value) in _MAY_CHANGE:
+            stand_in = self.stand_ins.if_changing(value, name, template, *args)
+            if stand_in is not MISSING:
+                return stand_in
+        self.track(value, name, template, *args)
+        return MISSING
+
+    def entry(self, owner: Any, key: Any, lazily: bool, *how: Any) -> Any:
+        """Track what `owner` held under `key`, unless that is done. `how` is as for `track`."""
+        place, lazily = (id(owner), key), lazily and id(owner) not in self.rewritten
+        if self.first_time(*place):
+            if not lazily:
+                self.track(*how)
+            elif (stand_in := self.track_lazily(*how)) is not MISSING:
+                self._run_time[place] = stand_in
+        elif not lazily and place in self._run_time:
+            self.stand_ins.specialize(self._run_time[place])
+        return self._run_time.get(place, MISSING) if lazily else MISSING
+
+    def wrote(self, owner: Any, key: Any) -> None:
+        """What is read there from now on is the program's own."""
+        self.first_time(id(owner), key)
+        self._run_time.pop((id(owner), key), None)
 
     def guard_value(self, source: Any, value: Any) -> None:
         if type(value) in _PLAIN_KEYS or (type(value) is float and value == value and value != 0):
@@ -145,8 +187,7 @@ class Reads:
             name = getattr(fn, "__name__", "result")
             if kwargs:
                 return self.track(value, name, "{0}(*{1}, **{2})", callee, sources, named)
-            places = ", ".join(f"{{{i + 1}}}" for i in range(len(args)))
-            self.track(value, name, f"{{0}}({places})", callee, *sources)
+            self.track(value, name, call_template(len(args)), callee, *sources)
         return value
 
     def instance_dict(self, obj: Any) -> Any:
@@ -185,24 +226,31 @@ class Reads:
     def _before(self, container: Any) -> Any:
         return self.originals.get(id(container), container)
 
-    def key(self, mapping: Any, key: Any) -> None:
+    def key(self, mapping: Any, key: Any, lazily: bool = False) -> Any:
         """Guard one entry of a dict, or its absence."""
         if not self.is_tracked(mapping):
-            return
+            return MISSING
         key_source = key if type(key) in _PLAIN_KEYS else self.source(key)
         if key_source is MISSING:
             self.shallow(mapping)
-        elif self.first_time(id(mapping), key_source):
-            source = self.source(mapping)
-            value = dict.get(self._before(mapping), key, MISSING)
-            name = f"{_stem(source.name)}_{key if type(key) in _PLAIN_KEYS else 'item'}"
-            exact = type(mapping) in (dict, OrderedDict)
-            template = "{0}.get({1}, {2})" if exact else "dict.get({0}, {1}, {2})"
-            self.track(value, name, template, source, key_source, MISSING)
+            return MISSING
+        place = id(mapping), key_source
+        if place in self._done and place not in self._run_time:
+            return MISSING
+        source = self.source(mapping)
+        value = dict.get(self._before(mapping), key, MISSING)
+        name = f"{_stem(source.name)}_{key if type(key) in _PLAIN_KEYS else 'item'}"
+        exact = type(mapping) in (dict, OrderedDict)
+        template = "{0}.get({1}, {2})" if exact else "dict.get({0}, {1}, {2})"
+        how = value, name, template, source, key_source, MISSING
+        # A key of another kind may be equal to one that is written under another name.
+        return self.entry(mapping, key_source, lazily and type(key) is str, *how)
 
     def wrote_key(self, mapping: Any, key: Any) -> None:
         if (key_source := self.source(key)) is not MISSING:
-            self.first_time(id(mapping), key_source)
+            self.wrote(mapping, key_source)
+        if type(key) is not str and isinstance(key, str):
+            self.rewritten.add(id(mapping))
 
     def member(self, items: Any, item: Any) -> None:
         """Guard whether a set holds a constant."""
@@ -217,7 +265,8 @@ class Reads:
         if not self.is_tracked(container):
             return
         kind = container_kind(container)
-        if id(container) in self.originals and kind is not list:
+        is_changed = id(container) in (self.rewritten if kind is list else self.originals)
+        if is_changed:
             self.keys(container)
         elif self.first_time("length", id(container)):
             size = len(contents(self._before(container)))
@@ -226,24 +275,33 @@ class Reads:
             else:
                 self.prologue.guard("{2}({0}) == {1}", self.source(container), size, kind.__len__)
 
-    def index(self, sequence: Any, position: int) -> None:
+    def index(self, sequence: Any, position: int, lazily: bool = False) -> Any:
         """Guard one element of a list or a tuple."""
         if not self.is_tracked(sequence):
-            return
-        plain = type(sequence) in (list, tuple) and id(sequence) not in self.originals
+            return MISSING
+        plain = type(sequence) in (list, tuple) and id(sequence) not in self.rewritten
         if not plain or not -len(sequence) <= position < len(sequence):
             self.keys(sequence)
-        elif self.first_time(id(sequence), position):
-            source = self.source(sequence)
-            self.track(
-                sequence[position], f"{source.name}_{position}", "{0}[{1}]", source, position
-            )
+            return MISSING
+        before = self._before(sequence)
+        if before is not sequence:
+            if len(before) - len(sequence) <= position < 0:
+                return MISSING  # The program has appended it.
+            self.length(sequence)
+            position %= len(sequence)
+            if position >= len(before):
+                return MISSING
+        source = self.source(sequence)
+        how = before[position], f"{source.name}_{position}", "{0}[{1}]", source, position
+        return self.entry(sequence, position, lazily, *how)
 
     def keys(self, container: Any) -> None:
         """Guard the keys of a dict, or the elements of another container, in their order."""
         if not self.is_tracked(container) or not self.first_time("keys", id(container)):
             return
         source, items = self.source(container), _items(self._before(container))
+        if isinstance(container, deque):
+            self.field(container, vars(deque)["maxlen"])
         if type(container) not in (list, tuple):
             source = self.prologue.unpack(f"{_stem(source.name)}_keys", "{0}({1})", _items, source)
         if type(container) is not tuple and all(type(item) is str for item in items):

@@ -7,15 +7,19 @@ computation sees them only as inputs. They pose as plain ints, floats and strs.
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
 
+from thunderlite.capture.history import Place
+from thunderlite.capture.prologue import call_template
 from thunderlite.capture.reads import Reads
 from thunderlite.capture.size_node import SizeNode
-from thunderlite.capture.unsupported import Unsupported, invoke
+from thunderlite.capture.unsupported import invoke
+from thunderlite.interpreter import MISSING
 from thunderlite.ir import Namer, NumberProxy, Opaque, Proxy, SizeSymbol, sizes
 
 
@@ -61,19 +65,38 @@ def map_runtime_values(fn: Callable[[Any], Any], value: Any) -> Any:
     return kind([map_runtime_values(fn, item) for item in value])
 
 
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return type(value) in (int, float, str, bool, type(None))
+
+
 def hint_of(value: Any) -> Any:
     return value.hint if type(value) is RuntimeString else value.node.hint
 
 
 class RuntimeValues:
-    def __init__(self, reads: Reads, namer: Namer) -> None:
+    def __init__(
+        self, reads: Reads, namer: Namer, keeps_changing: Callable[[Place, Any], bool]
+    ) -> None:
+        self._keeps_changing = keeps_changing
+        self._reads_so_far: Counter[str] = Counter()
         self._reads = reads
         self._prologue = reads.prologue
         self._namer = namer
         self.of_symbol: dict[SizeSymbol, NumberProxy] = {}
         self.hints: dict[Proxy, Any] = {}
 
-    def make(self, hint: Any, template: str, *args: Any, is_size: bool = False) -> Any:
+    def if_changing(self, value: Any, name: str, template: str, *args: Any) -> Any:
+        """A stand-in for a value that has kept changing from call to call, or else MISSING."""
+        self._reads_so_far[name] += 1
+        if not self._keeps_changing((name, self._reads_so_far[name]), value):
+            return MISSING
+        return self.make(value, template, *args, name=name)
+
+    def make(
+        self, hint: Any, template: str, *args: Any, is_size: bool = False, name: str = ""
+    ) -> Any:
         """A stand-in for the result of `template`, which is `hint` on this call."""
         kind = type(hint)
         if kind is list or kind is tuple:
@@ -83,7 +106,8 @@ class RuntimeValues:
         if kind not in (int, float, str):
             # A bool has two values, so it is a branch at once.
             return self._reads.track(hint, "value", template, *args)
-        name = self._namer.numbered({int: "s", float: "f", str: "text"}[kind])
+        prefix = {int: "s", float: "f", str: "text"}[kind]
+        name = self._namer.like(name) if name else self._namer.numbered(prefix)
         symbol = SizeSymbol.make(name, hint, nonnegative=is_size) if kind is int else None
         proxy = NumberProxy(name, kind, symbol)
         self._prologue.unpack(proxy, template, *args)
@@ -162,18 +186,10 @@ class RuntimeValues:
             raise
         if hint is NotImplemented:
             return hint
-        if type(hint) not in (
-            int,
-            float,
-            str,
-            bool,
-            tuple,
-            list,
-            complex,
-            bytes,
-            range,
-            type(None),
-        ):
-            raise Unsupported(f"{fn.__name__} is given a number that comes from a tensor's values")
+        if not _is_plain(hint):
+            self.specialize((args, tuple(kwargs.values())))
+            return hint
         named = {key: sources(arg) for key, arg in kwargs.items()}
-        return self.make(hint, "{0}(*{1}, **{2})", Opaque(fn), tuple(map(sources, args)), named)
+        if named:
+            return self.make(hint, "{0}(*{1}, **{2})", Opaque(fn), tuple(map(sources, args)), named)
+        return self.make(hint, call_template(len(args)), Opaque(fn), *map(sources, args))

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from thunderlite.capture import checks
+from thunderlite.capture.history import History, Place
 from thunderlite.capture.modes import ModeTracker, State
 from thunderlite.capture.reads import Reads
 from thunderlite.capture.runtime_values import RuntimeValues
@@ -57,15 +58,17 @@ class Segment:
     may_raise: bool
     # Whether the program has a handler for what it may raise.
     in_try: bool
-    # Whether its epilogue writes to objects from before the call.
-    changes_state: bool = False
+    # The reads that it took as run-time values.
+    changing: frozenset[Place]
+    # Whether the call must keep other threads out. Only the last segment knows.
+    is_exclusive: bool = False
 
 
 class Runner(Protocol):
     """Runs the segments of the call that is being captured."""
 
-    def finished(self, position: int) -> tuple[tuple[int, ...], Any] | None:
-        """What a segment carried over and found, if it ran before this capture began."""
+    def finished(self, position: int) -> tuple[Segment, Any] | None:
+        """A segment and what it found, if it ran before this capture began."""
 
     def run(self, segment: Segment, inputs: Sequence[Any], at_risk: Sequence[Any]) -> Any:
         """Compile and run a segment, and return what it found."""
@@ -80,11 +83,16 @@ class SegmentBuilder:
         modes: ModeTracker,
         namer: Namer,
         runner: Runner,
+        history: History | None,
     ) -> None:
+        self._history = history
+        self.changing: set[Place] = set()
         self._reads, self._tensors, self._values = reads, tensors, values
         self._modes, self._namer, self._runner = modes, namer, runner
-        self._position = 0
+        self.position = 0
         self._operators = 0
+        # The generators that the program has made, by id, each with the segment that made it.
+        self.made_generators: dict[int, int] = {}
         self._carried: dict[Proxy, Memory] = {}
         self._begin(modes.snapshot())
 
@@ -98,6 +106,16 @@ class SegmentBuilder:
         self.in_try = False
         self._inference_flags: set[bool] = set()
 
+    def keeps_changing(self, place: Place, value: Any) -> bool:
+        # The part of the call that has already run must be captured as it was then.
+        if (finished := self._runner.finished(self.position)) is not None:
+            verdict = place in finished[0].changing
+        else:
+            verdict = self._history is not None and self._history.keeps_changing(place, value)
+        if verdict:
+            self.changing.add(place)
+        return verdict
+
     def note(self, operator: BoundSymbol) -> None:
         """Learn of an operator, which may yet end up inside a call."""
         self._operators += 1
@@ -107,20 +125,29 @@ class SegmentBuilder:
         if Tag.RANDOM in operator.tags:
             tensors = (t for t in (*operator.inputs, *operator.outputs) if type(t) is TensorProxy)
             self.generators += map(default_generator, {t.device for t in tensors})
-            self.generators += (g for g in operator.flat_args if isinstance(g, torch.Generator))
+            for generator in (g for g in operator.flat_args if isinstance(g, torch.Generator)):
+                self.uses_generator(generator)
+
+    def uses_generator(self, generator: torch.Generator) -> None:
+        # Operators are given other Python objects for a generator, so any that was made may be it.
+        if any(made != self.position for made in self.made_generators.values()):
+            raise Unsupported("a torch.Generator is made, and used after a branch on a tensor")
+        self.generators.append(generator)
 
     def find(self, statement: BoundSymbol, state: State) -> tuple[Any, Proxy]:
         """End the segment with `statement`, and run it. Returns the result and its source."""
-        if self._position >= MAX_SEGMENTS:
+        if self.position >= MAX_SEGMENTS:
             raise Unsupported(
                 f"one call needs the values of tensors more than {MAX_SEGMENTS} times"
             )
         result = Proxy(self._namer.numbered("found"))
         self.statements.append(statement.replace(output=result))
         live = dict(self._tensors.live)
-        finished = self._runner.finished(self._position)
+        finished = self._runner.finished(self.position)
         if finished is None:
-            unique = {s.proxy: n for n, s in live.items() if s.proxy not in self._tensors.externals}
+            # A view keeps its base alive, which may be local to a call.
+            defined = {*self._carried, *(p for s in self.statements for p in s.outputs)}
+            unique = {slot.proxy: n for n, slot in live.items() if slot.proxy in defined}
             numbers = tuple(unique.values())
             outputs = (*(live[n].proxy for n in numbers), result)
             segment, inputs, at_risk = self._build(outputs, state, numbers)
@@ -130,7 +157,7 @@ class SegmentBuilder:
             except Exception as error:
                 raise Interrupted(error) from None
         else:
-            numbers, value = finished
+            numbers, value = finished[0].carried, finished[1]
             self._reads.prologue.cut(())
         # A tensor that only awaited the garbage collector the first time may be gone by now.
         self._carried = dict(
@@ -138,8 +165,8 @@ class SegmentBuilder:
             for n in numbers
         )
         prologue = self._reads.prologue
-        source = prologue.unpack(result.name, "{0}[{1}]", prologue.inputs[3], self._position)
-        self._position += 1
+        source = prologue.unpack(result.name, "{0}[{1}]", prologue.inputs[3], self.position)
+        self.position += 1
         self._begin(state)
         return value, source
 
@@ -167,8 +194,11 @@ class SegmentBuilder:
             self._tensors.externals[p].value if type(p) is TensorProxy else self._values.hints[p]
             for p in externals
         ]
-        may_raise = any(Tag.MAY_RAISE in s.tags for s in statements)
-        changed = [t.slot.real for t in self._tensors.callers() if t.slot.memory in self.written]
+        changed = [e.value for e in self._tensors.callers if e.memory in self.written]
+        # A run-time number may be out of range. That is not worth a copy of what is written.
+        may_raise = any(Tag.MAY_RAISE in s.tags for s in statements) or (
+            not changed and any(type(p) is NumberProxy for p in externals)
+        )
         generators = list({id(g): g for g in self.generators}.values())
         at_risk = [*changed, *generators] if may_raise or epilogue is None else []
         risk_sources = [
@@ -192,7 +222,10 @@ class SegmentBuilder:
         )
         prologue = prologue.replace(provenance=provenance)
         epilogue = epilogue and epilogue.replace(provenance=provenance)
-        segment = Segment(prologue, computation, epilogue, carried, may_raise, self.in_try)
+        changing = frozenset(self.changing)
+        segment = Segment(
+            prologue, computation, epilogue, carried, may_raise, self.in_try, changing
+        )
         return segment, values, at_risk
 
     def _inputs(self, statements: Sequence[BoundSymbol], output: Any) -> list[Any]:
@@ -212,13 +245,12 @@ class SegmentBuilder:
 
     def _shared_inputs(self, inputs: Sequence[Proxy]) -> tuple[tuple[TensorProxy, ...], ...]:
         """Group the inputs by memory. The caller's tensors are compared once one changes."""
-        callers = [t.slot for t in self._tensors.callers()]
+        callers = self._tensors.callers
         merged: dict[Memory, Memory] = {}
-        written = tuple(i for i, slot in enumerate(callers) if slot.memory in self.written)
+        written = tuple(i for i, caller in enumerate(callers) if caller.memory in self.written)
         if written and len(callers) > 1:
-            externals = [self._tensors.externals[slot.proxy] for slot in callers]
-            groups = checks.overlapping([e.value for e in externals], written)
-            sources = tuple(e.source for e in externals)
+            groups = checks.overlapping([e.value for e in callers], written)
+            sources = tuple(e.source for e in callers)
             self._reads.prologue.guard(
                 "{0}({1}, {2}) == {3}", checks.overlapping, sources, written, groups
             )

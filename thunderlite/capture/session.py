@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import inspect
 import types
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from thunderlite.capture import checks, frames
 from thunderlite.capture.epilogue import EpilogueBuilder
+from thunderlite.capture.history import History
 from thunderlite.capture.host import CaptureHost
 from thunderlite.capture.segments import Runner, Segment
 from thunderlite.capture.unsupported import Interrupted, NeedsGradients, Unsupported, is_our_fault
@@ -27,21 +29,27 @@ class Failure:
     source: SourceLine | None = None
     # Holds for the calls that would fail in the same way.
     prologue: Trace | None = None
-    needs_gradients: bool = False
+    # Whether the modules that it calls would fare no better by themselves.
+    holds_for_parts: bool = False
     # What the program raised, if that is the cause. Eager most likely raises it too.
     error: BaseException | None = None
+    # Whether it took changing numbers or strings as run-time values, which may be the cause.
+    had_changing_values: bool = False
 
 
 def capture(
-    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], runner: Runner
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], runner: Runner, history: History | None
 ) -> Segment | Failure:
-    """Returns the last segment of the call. `runner` has been given all those before it."""
+    """Returns the last segment of the call. `runner` has been given all those before it.
+
+    With no `history`, every number and string that is read becomes a constant.
+    """
     state = checks.torch_state()
-    host = CaptureHost(runner)
+    host = CaptureHost(runner, history)
     try:
         with host.modes.capturing():
             _guard_torch_state(host, state)
-            _track_arguments(host, fn, args, kwargs)
+            args, kwargs = _track_arguments(host, fn, args, kwargs)
             return _finish(host, host.vm.call(fn, args, kwargs))
     except Interrupted as interruption:
         escaped = interruption.error
@@ -51,13 +59,17 @@ def capture(
             getattr(abort, "advice", ""),
             frames.users_line(getattr(abort, "stack", ())) or _definition_of(fn),
             host.segments.give_up(),
-            needs_gradients=isinstance(abort, NeedsGradients),
+            holds_for_parts=isinstance(abort, NeedsGradients),
+            had_changing_values=bool(host.segments.changing),
         )
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         owner = "thunderlite itself" if is_our_fault(error) else "the program"
         cause = f"{owner} raised {type(error).__name__} during capture: {error}"
         source = frames.users_line(host.vm.raised_at(error)) or _definition_of(fn)
-        return Failure(cause, "", source, host.segments.give_up(), error=error)
+        changing = bool(host.segments.changing)
+        return Failure(cause, "", source, host.segments.give_up(), False, error, changing)
     finally:
         for token in reversed(host.tokens):
             token.var.reset(token)
@@ -68,7 +80,8 @@ def capture(
 def _code_of(fn: Any) -> tuple[types.CodeType | None, int]:
     """The code that a call most likely starts in, and how many parameters are already bound."""
     if isinstance(fn, torch.nn.Module):
-        fn = types.MethodType(type(fn).forward, fn)
+        forward = inspect.getattr_static(type(fn), "forward")
+        fn = types.MethodType(forward, fn) if callable(forward) else None
     bound = isinstance(fn, types.MethodType)
     fn = fn.__func__ if bound else fn
     while isinstance(fn, types.FunctionType) and "__wrapped__" in vars(fn):
@@ -90,7 +103,13 @@ def _guard_torch_state(host: CaptureHost, state: tuple[Any, ...]) -> None:
 
 def _track_arguments(
     host: CaptureHost, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns them with stand-ins for the values that keep changing."""
+
+    def track(value: Any, name: str, source: Any, key: Any) -> Any:
+        stand_in = reads.track_lazily(value, name, "{0}[{1}]", source, key)
+        return value if stand_in is MISSING else stand_in
+
     reads, prologue = host.reads, host.reads.prologue
     fn_source, args_source, kwargs_source, _ = prologue.inputs
     prologue.guard(
@@ -99,13 +118,13 @@ def _track_arguments(
     code, bound = _code_of(fn)
     names = code.co_varnames[bound : code.co_argcount] if code else ()
     reads.track(fn, "self" if isinstance(fn, torch.nn.Module) else "function", "{0}", fn_source)
-    for i, arg in enumerate(args):
-        reads.track(arg, names[i] if i < len(names) else f"arg{i}", "{0}[{1}]", args_source, i)
-    for name, arg in kwargs.items():
-        reads.track(arg, name, "{0}[{1}]", kwargs_source, name)
+    names += tuple(f"arg{i}" for i in range(len(names), len(args)))
+    args = tuple(track(arg, names[i], args_source, i) for i, arg in enumerate(args))
+    kwargs = {name: track(arg, name, kwargs_source, name) for name, arg in kwargs.items()}
     for arg in (*args, *kwargs.values()):
         if isinstance(arg, torch.Tensor):
             host.segments.wanted.append(host.tensors.traced(arg).slot.proxy)
+    return args, kwargs
 
 
 def _finish(host: CaptureHost, result: Any) -> Segment:
@@ -115,6 +134,8 @@ def _finish(host: CaptureHost, result: Any) -> Segment:
         host.journal.record_call(contextvars.ContextVar.set, (variable, variable.get(MISSING)), {})
     if (grad_enabled := host.modes.grad_mode_left()) is not None:
         host.journal.record_call(torch.set_grad_enabled, (grad_enabled,), {})
-    builder = EpilogueBuilder(host.reads, host.tensors, host.values, host.made_classes)
+    builder = EpilogueBuilder(
+        host.reads, host.tensors, host.values, host.made_classes, host.segments.made_generators
+    )
     segment = host.segments.finish(*builder.build(host.journal.effects, result))
-    return replace(segment, changes_state=host.journal.changes_state)
+    return replace(segment, is_exclusive=host.journal.is_exclusive)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import sympy
 import torch
 
+from thunderlite.capture.unsupported import invoke
 from thunderlite.ir import Proxy, sizes
 
 if TYPE_CHECKING:
@@ -152,6 +153,7 @@ class SizeNode:
 
     def _divide(self, other: SizeNode, divide: Any) -> SizeNode:
         other.ne(other.constant(0)).specialize()
+        invoke(operator.floordiv, (1, other.hint), {})
         return divide(self, other)
 
     def floordiv(self, other: SizeNode) -> SizeNode:

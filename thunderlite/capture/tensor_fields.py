@@ -8,7 +8,6 @@ import torch
 
 from thunderlite.capture.traced_tensor import TracedTensor
 from thunderlite.capture.unsupported import NeedsGradients, Unsupported, invoke
-from thunderlite.interpreter import MISSING
 from thunderlite.ops import torch_calls
 
 if TYPE_CHECKING:
@@ -32,10 +31,24 @@ def read(host: CaptureHost, tensor: torch.Tensor, descriptor: Any) -> Any:
     return host.reads.field(tensor, descriptor)
 
 
-def write(host: CaptureHost, tensor: torch.Tensor, descriptor: Any, value: Any) -> None:
-    name = descriptor.__name__
-    if name == "requires_grad" and value is host.tensors.traced(tensor).requires_grad:
+def write(host: CaptureHost, tensor: torch.Tensor, name: str, value: Any) -> None:
+    traced = host.tensors.traced(tensor)
+    if name == "requires_grad" and type(value) is bool:
+        _set_requires_grad(host, traced, value)
+    elif name == "data" and isinstance(value, torch.Tensor):
+        old, new = traced.slot, host.tensors.traced(value).slot
+        if old.memory is not new.memory or old.proxy.meta != new.proxy.meta:
+            host.tensors.rebind(traced, host.calls.read_view(value, "data"))
+    else:
+        raise Unsupported(f"Tensor.{name} is set")
+
+
+def _set_requires_grad(host: CaptureHost, traced: TracedTensor, value: bool) -> None:
+    if value is traced.requires_grad:
         return
-    if name == "requires_grad" and value is not MISSING and value:
+    real = traced.slot.real
+    if value or real is None or not host.vm.getattr(real, "is_leaf"):
         raise NeedsGradients("Setting requires_grad")
-    raise Unsupported(f"Tensor.{name} is set")
+    traced.requires_grad = traced.slot.requires_grad = False
+    host.reads.changed(real)
+    host.journal.record("freeze", "{0}.requires_grad = False", real)

@@ -10,6 +10,7 @@ import torch
 
 from thunderlite import torch_internals as internals
 from thunderlite.capture import checks
+from thunderlite.capture.journal import Journal
 from thunderlite.capture.reads import Reads
 from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.traced_tensor import Memory, Slot, TracedTensor
@@ -48,8 +49,9 @@ def _refuse_unusual(tensor: torch.Tensor) -> None:
 
 
 class Tensors:
-    def __init__(self, reads: Reads, values: RuntimeValues, namer: Namer) -> None:
+    def __init__(self, reads: Reads, journal: Journal, values: RuntimeValues, namer: Namer) -> None:
         self._reads = reads
+        self._journal = journal
         self._values = values
         self._namer = namer
         self._numbers = itertools.count()
@@ -57,6 +59,8 @@ class Tensors:
         self._by_real: dict[int, TracedTensor] = {}
         self.live: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         self.externals: dict[TensorProxy, External] = {}
+        # Those of them that are the caller's.
+        self.callers: list[External] = []
 
     def new_proxy(self, meta: TensorMeta) -> TensorProxy:
         return TensorProxy(self._namer.numbered(), meta)
@@ -64,20 +68,18 @@ class Tensors:
     def new(self, proxy: TensorProxy, memory: Memory) -> TracedTensor:
         meta = metadata.with_stand_ins(proxy.meta, self._values.from_ir)
         tensor = internals.make_wrapper(TracedTensor, meta, proxy.requires_grad)
-        tensor.slot = slot = Slot(next(self._numbers), proxy, memory)
+        tensor.slot = slot = Slot(next(self._numbers), proxy, memory, proxy.requires_grad)
         self.live[slot.number] = slot
         return tensor
 
     def rebind(self, tensor: TracedTensor, other: TracedTensor) -> None:
-        """Make `tensor` what `other` is, as `squeeze_` and `resize_` do."""
-        if tensor.slot.real is not None:
-            raise Unsupported("the shape or the strides of an input are changed in place")
+        """Make `tensor` what `other` is, as `squeeze_` and `resize_` do. `other` must be new."""
+        if (real := tensor.slot.real) is not None:
+            self._reads.changed(real)
+            self._journal.is_exclusive = True
+            self._journal.record("set_data", "{0}.data = {1}", real, other)
         internals.copy_metadata(tensor, other)
         tensor.slot.proxy, tensor.slot.memory = other.slot.proxy, other.slot.memory
-
-    def callers(self) -> list[TracedTensor]:
-        """Those that stand for the caller's tensors."""
-        return list(self._by_real.values())
 
     def known(self, tensor: torch.Tensor) -> TracedTensor | None:
         return tensor if type(tensor) is TracedTensor else self._by_real.get(id(tensor))
@@ -96,6 +98,7 @@ class Tensors:
         external = self.externals[proxy] = External(source, tensor, Memory())
         traced = self._by_real[id(tensor)] = self.new(proxy, external.memory)
         traced.slot.real = tensor
+        self.callers.append(external)
         return traced
 
     def found(self, tensor: torch.Tensor, source: Proxy, dynamic_dim: int | None) -> TracedTensor:

@@ -18,6 +18,8 @@ class Memory:
 
     # Whether its values follow from the program alone, so that capture can work them out.
     is_constant: bool = False
+    # Whether it stands for the memory of a NumPy array.
+    is_borrowed: bool = False
 
 
 @dataclass(eq=False)
@@ -27,6 +29,8 @@ class Slot:
     number: int
     proxy: TensorProxy
     memory: Memory
+    # As the program left it. If the tensor says otherwise, autograd has recorded an operator.
+    requires_grad: bool
     # The caller's tensor that this one stands for, if any.
     real: torch.Tensor | None = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import (
     BuiltinFunctionType,
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from .machine import Interpreter
 
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
+# A builtin method that is also told its defining class has a type of its own.
+_BOUND_TO_CLASS = type(re.compile("").match)
 _TYPE_CALL = type.__dict__["__call__"]
 
 
@@ -55,10 +58,11 @@ def begin_call(vm: Interpreter, fn: Any, args: tuple[Any, ...], kwargs: dict[str
             args = (field(vm, fn, MethodType, "__self__"), *args)
             fn = field(vm, fn, MethodType, "__func__")
             continue
-        elif kind is BuiltinFunctionType or kind is MethodWrapperType:
+        elif kind is BuiltinFunctionType or kind is MethodWrapperType or kind is _BOUND_TO_CLASS:
             unbound = _unbind(fn)
             if unbound is not None:
-                args = (field(vm, fn, kind, "__self__"), *args)
+                owner = BuiltinFunctionType if kind is _BOUND_TO_CLASS else kind
+                args = (field(vm, fn, owner, "__self__"), *args)
                 fn, kind = unbound, type(unbound)
 
         answer = host.intercept(fn, args, kwargs)
@@ -124,6 +128,6 @@ def _unbind(method: Any) -> Any:
     for base in class_mro(type(obj)):
         candidate = class_dict(base).get(name)
         # The first one need not be it: the method may have come from `super()`.
-        if type(candidate) in C_METHODS and candidate.__get__(obj) == method:
+        if type(candidate) in C_METHODS and candidate.__get__(obj, type(obj)) == method:
             return candidate
     return None

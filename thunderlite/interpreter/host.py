@@ -140,7 +140,7 @@ class Host:
     def unfollowed_call(self, fn: Any) -> None:
         """C code may run the Python callable `fn` where the interpreter can't follow.
 
-        Examples are `__init_subclass__` and `__del__`. A host that must see everything aborts here.
+        An example is `__del__`. A host that must see everything aborts here.
         """
 
     def enter_handler(self, error: BaseException) -> None:

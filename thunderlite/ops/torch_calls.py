@@ -38,9 +38,10 @@ METADATA_QUERIES = frozenset(
     is_mtia is_vulkan is_sparse is_sparse_csr is_mkldnn is_quantized is_nested
     cudnn_is_acceptable sparse_dim dense_dim _fused_sdp_choice""".split()
 )
-# These turn a tensor's values into Python's.
+# These turn a tensor's values, or its address, into Python's.
 VALUE_QUERIES = frozenset(
-    ["item", "tolist", "is_nonzero", "__bool__", "__int__", "__float__", "__index__", "__complex__"]
+    """item tolist is_nonzero __bool__ __int__ __float__ __index__ __complex__ data_ptr
+    const_data_ptr""".split()
 )
 VIEW_PROPERTIES = frozenset(["T", "mT", "H", "mH", "real", "imag", "data"])
 

@@ -68,7 +68,7 @@ class Call:
             if entry.failure is not None:
                 self.failure = entry.failure
                 return EAGER
-            if entry.segment.changes_state and not self.may_write:  # type: ignore[union-attr]
+            if entry.segment.is_exclusive and not self.may_write:  # type: ignore[union-attr]
                 return MISS
             results = self.compute(entry, inputs, at_risk)
             if entry.epilogue is not None:
@@ -101,10 +101,10 @@ class Call:
 
     # The `Runner` of a capture.
 
-    def finished(self, position: int) -> tuple[tuple[int, ...], Any] | None:
+    def finished(self, position: int) -> tuple[Segment, Any] | None:
         if position >= len(self.path):
             return None
-        return self.path[position].segment.carried, self.found[position]  # type: ignore[union-attr]
+        return self.path[position].segment, self.found[position]  # type: ignore[return-value]
 
     def run(self, segment: Segment, inputs: Sequence[Any], at_risk: Sequence[Any]) -> Any:
         self.add(entry := Entry.compiled(segment, self.options))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from thunderlite.capture import Failure, Segment, capture, frames
+from thunderlite.capture.history import History
 from thunderlite.capture.lookasides import lookaside
 from thunderlite.capture.unsupported import Unsupported
 from thunderlite.errors import CaptureError, FallbackWarning
@@ -19,7 +20,10 @@ from thunderlite.pipeline import Options
 from thunderlite.runtime.call import EAGER, MISS, Call, SegmentRaised
 from thunderlite.runtime.entries import Entry
 
-MAX_COMPILES = 64
+# Versions of a function, or of what follows one of its segments.
+MAX_VERSIONS = 64
+# In all, every branch included.
+MAX_COMPILES = 256
 
 # A capture changes the user's objects for a while, and other jitted functions may share them.
 _capture_lock = threading.RLock()
@@ -35,6 +39,8 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+            # The capture's own cycles hold the arguments of the call.
+            gc.collect(0)
 
 
 class Dispatcher:
@@ -48,7 +54,8 @@ class Dispatcher:
         self.last: Sequence[Entry] = ()
         # Guards read before the computation and the epilogue writes after it. Another thread's
         # update in between would be lost, so calls that write hold the capture lock throughout.
-        self._changes_state = False
+        self._is_exclusive = False
+        self._history = None if options.dynamic is False else History()
         self._warns = warns
         self._warned: set[Any] = set()
 
@@ -63,7 +70,7 @@ class Dispatcher:
         call = Call(self.entries, self.options, fn, args, kwargs)
         raised = None
         try:
-            if self._changes_state:
+            if self._is_exclusive:
                 with _capture_lock:
                     call.may_write = True
                     result = self._run(call)
@@ -82,7 +89,7 @@ class Dispatcher:
         failure = call.failure
         if failure is not None and failure.error is None:
             self._report(failure)
-            return (fn if failure.needs_gradients else in_parts or fn)(*args, **kwargs)
+            return (fn if failure.holds_for_parts else in_parts or fn)(*args, **kwargs)
         # Eager now raises the program's exception, with its frames and after its effects.
         result = fn(*args, **kwargs)
         if failure is not None:
@@ -100,14 +107,14 @@ class Dispatcher:
 
     def _miss(self, call: Call) -> Any:
         with _capture_lock:
-            if self._changes_state and not call.may_write:
+            if self._is_exclusive and not call.may_write:
                 call.restart()
             # There is no reason if another thread has compiled this meanwhile.
             if (reason := call.why_none_fits()) is not None:
                 self.misses += 1
                 with _collector_paused():
                     self._compile(call, reason)
-            if self._changes_state:
+            if self._is_exclusive:
                 call.may_write = True
                 return self._resume(call, reason)
         return self._resume(call, reason)
@@ -128,22 +135,35 @@ class Dispatcher:
 
     def _compile(self, call: Call, reason: str) -> None:
         if sys.version_info[:2] not in SUPPORTED_VERSIONS:
-            call.failure = Failure("the bytecode of this version of Python is new to thunderlite")
-        elif len(self.miss_reasons) >= MAX_COMPILES:
-            call.failure = Failure(
-                f"the function reached the limit of {MAX_COMPILES} compiles. "
-                f"The guard that failed last was: {self.miss_reasons[-1]}"
-            )
+            cause = "the bytecode of this version of Python is new to thunderlite"
+            call.failure = Failure(cause, holds_for_parts=True)
+        elif len(call.candidates) >= MAX_VERSIONS or len(self.miss_reasons) >= MAX_COMPILES:
+            call.failure = self._limit_reached(call)
         else:
-            outcome = capture(call.fn, call.args, call.kwargs, call)
+            outcome = capture(call.fn, call.args, call.kwargs, call, self._history)
+            if isinstance(outcome, Failure) and outcome.had_changing_values:
+                call.restart()
+                outcome = capture(call.fn, call.args, call.kwargs, call, None)
             if isinstance(outcome, Segment):
-                self._changes_state |= outcome.changes_state
+                self._is_exclusive |= outcome.is_exclusive
                 call.add(Entry.compiled(outcome, self.options))
                 self.miss_reasons.append(reason)
             else:
                 call.failure = outcome
                 if outcome.error is None:
                     self._remember(call, outcome, reason)
+
+    def _limit_reached(self, call: Call) -> Failure:
+        failures = [entry.failure for entry in call.candidates]
+        if failures and all(f is not None and f.error is None for f in failures):
+            return failures[0]  # type: ignore[return-value]
+        is_local = len(call.candidates) >= MAX_VERSIONS
+        limit = f"{MAX_VERSIONS} compiles" if is_local else f"{MAX_COMPILES} compiles of branches"
+        return Failure(
+            f"the function reached the limit of {limit}. "
+            f"The guard that failed last was: {self.miss_reasons[-1]}",
+            holds_for_parts=True,
+        )
 
     def _remember(self, call: Call, failure: Failure, reason: str = "an error") -> None:
         """Spare calls like this one a capture that would fail again."""
@@ -153,7 +173,7 @@ class Dispatcher:
 
     def _report(self, failure: Failure) -> None:
         cause, advice = failure.cause, failure.advice
-        if cause.startswith(("the ", "a ", "one ")):
+        if cause.startswith(("the ", "a ", "one ", "two ")):
             cause = cause[0].upper() + cause[1:]
         if failure.error is not None:
             cause += ", though the function runs in eager"

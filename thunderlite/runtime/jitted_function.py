@@ -8,6 +8,8 @@ import sys
 import types
 from typing import Any
 
+from thunderlite.capture.lookasides import lookaside
+from thunderlite.interpreter import MISSING, Redirect
 from thunderlite.pipeline import Options
 from thunderlite.runtime.parts import DispatcherWithParts
 
@@ -91,6 +93,16 @@ class JittedFunction:
 
     def __repr__(self) -> str:
         return f"<jitted {self._original!r}>"
+
+
+@lookaside(JittedFunction.__call__)
+def _inline(host: Any, jitted: JittedFunction, /, *args: Any, **kwargs: Any) -> Any:
+    """It spares a frame, so that recursion through a jitted name goes as deep as in eager."""
+    if not host.reads.is_tracked(jitted) or jitted._dispatcher.options.transforms:
+        return MISSING
+    host.reads.pin(jitted)
+    host.reads.pin(jitted._original)
+    return Redirect(jitted._original, args, kwargs)
 
 
 def jit_function(fn: Any, options: Options) -> JittedFunction:

@@ -27,8 +27,6 @@ from thunderlite.runtime.entries import Entry
 
 # More modules of one class share caches, or a loop that makes modules would compile without end.
 _MAX_PARTS_OF_A_CLASS = 512
-# Where the wrappers of `torch.compiler.disable` and `torch.compile` are defined.
-_DYNAMO_WRAPPERS = "torch._dynamo.eval_frame"
 _HOOKS_AND_FORWARD = internals.module_call.__name__
 
 
@@ -85,7 +83,7 @@ class _Fallback:
 def _is_called_by_fallback(frame: FrameType | None) -> bool:
     """Not so for a call from under `torch.compiler.disable`, or under another compiled function."""
     while frame is not None and frame.f_code is not _Fallback.run.__code__:
-        is_dynamos = frame.f_globals.get("__name__") == _DYNAMO_WRAPPERS
+        is_dynamos = frame.f_globals.get("__name__") == internals.DYNAMO_WRAPPERS
         if is_dynamos or frame.f_code is Dispatcher.__call__.__code__:
             return False
         frame = frame.f_back

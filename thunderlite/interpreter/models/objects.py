@@ -12,14 +12,13 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from .. import attributes, classes, errors
+from .. import attributes, class_hooks, classes, errors
 from ..attributes import call_method, find_attribute, get_attribute
 from ..generators import is_interpreted_generator
 from ..host import MISSING, UnsupportedCode
 from ..iteration import dict_items, get_iterator, items
 from ..protocols import get_item
 from ..values import (
-    PRIMITIVES,
     class_dict,
     concrete,
     field,
@@ -211,19 +210,13 @@ def _new_class(
         new = get_attribute(vm, winner, "__new__")
         return vm.begin_call(new, (winner, name, bases, namespace), kwargs)
 
-    # C code runs these hooks in the middle of making the class.
     report_overrides(vm, winner, "mro")
-    for base in parents:
-        report_overrides(vm, base, "__init_subclass__")
     members = dict(dict_items(vm, namespace))
-    for value in members.values():
-        if type(value) not in PRIMITIVES:
-            report_overrides(vm, vm.host.type_of(value), "__set_name__")
     if "__module__" not in members and vm.frames:
         module = vm.host.read_name(vm.frames[-1].globals, "__name__")
         if module is not MISSING:
             members["__module__"] = module
-    return vm.host.call_native(type.__new__, (metaclass, name, bases, members), kwargs)
+    return class_hooks.new_class(vm, metaclass, name, bases, members, kwargs)
 
 
 @models(BaseExceptionGroup.split, BaseExceptionGroup.subgroup)

@@ -1,0 +1,50 @@
+"""Keeps the integers in a subscript open, where PyTorch's C code would fix their values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunderlite import torch_internals as internals
+from thunderlite.capture.traced_tensor import TracedTensor
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
+
+Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _with_numbers(call: Call, index: Any) -> Any:
+    if type(index) is tuple:
+        return tuple(_with_numbers(call, item) for item in index)
+    if type(index) is slice:
+        return slice(*_with_numbers(call, (index.start, index.stop, index.step)))
+    if type(index) is TracedTensor and index.ndim == 0 and index.dtype in _INTEGERS:
+        return call(internals.TensorBase.item, (index,), {})
+    return index
+
+
+def _dims_taken(item: Any) -> int:
+    if item is None or item is Ellipsis or type(item) is bool:
+        return 0
+    is_mask = type(item) is TracedTensor and item.dtype in (torch.bool, torch.uint8)
+    return int(item.ndim) if is_mask else 1
+
+
+def with_open_integers(call: Call, tensor: Any, index: Any) -> tuple[Any, Any]:
+    """A tensor and an index that mean the same. PyTorch too selects by integers first."""
+    index = _with_numbers(call, index)
+    items = index if type(index) is tuple else (index,)
+    kinds = [type(item) for item in items]
+    spare = tensor.ndim - sum(map(_dims_taken, items))
+    if torch.SymInt not in kinds or list in kinds or tuple in kinds or spare < 0:
+        return tensor, index
+    dim, rest = 0, []
+    for item in items:
+        if type(item) is torch.SymInt:
+            tensor = call(torch.select, (tensor, dim, item), {})
+        else:
+            rest.append(item)
+            dim += spare if item is Ellipsis else _dims_taken(item)
+    return tensor, tuple(rest)
