@@ -1,4 +1,6 @@
+import gc
 import math
+import pickle
 
 import pytest
 import sympy
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 import thunderlite
 from tests.support import assert_same, captured, check, names
 from thunderlite.ir import DEL, InvalidTrace, SizeSymbol, Symbol, TensorProxy, Trace, sizes, verify
+from thunderlite.ops.metadata import meta_of
 
 
 def block(x, weight):
@@ -17,16 +20,59 @@ def block(x, weight):
     return y.softmax(-1).T, y.max(1).indices
 
 
+def defined_by(text):
+    namespace = {}
+    exec(text, namespace)
+    return namespace["computation"]
+
+
 def test_every_stage_prints_as_python_that_runs(device):
     x, weight = torch.randn(4, 8, device=device), torch.randn(3, 8, device=device)
     traces = thunderlite.last_traces(check(block, x, weight, executors=["triton"]))
     assert len(traces) > 5
     for trace in traces:
-        compile(str(trace), "trace", "exec")
+        assert_same(defined_by(str(trace))(x, weight), block(x, weight))
         assert_same(trace.python_callable()(x, weight), block(x, weight))
-    namespace = {}
-    exec(str(traces[0]), namespace)
-    assert_same(namespace["computation"](x, weight), block(x, weight))
+
+
+def test_the_text_finds_its_own_constants_for_as_long_as_the_trace_lives():
+    def executed(value):
+        def fn(x):
+            with torch.autocast("cpu"):
+                return x + torch.tensor([1.0, value])
+
+        return thunderlite.last_traces(check(fn, torch.zeros(2), executors=[]))[-1]
+
+    traces = {value: executed(value) for value in (2.0, 3.0)}
+    texts = {value: pickle.loads(pickle.dumps(str(trace))) for value, trace in traces.items()}
+    for value, text in texts.items():
+        assert defined_by(text)(torch.zeros(2)).tolist() == [1.0, value]
+    del traces
+    gc.collect()
+    with pytest.raises(LookupError, match="only while the trace is alive"):
+        defined_by(texts[2.0])
+
+
+def test_the_text_of_a_captured_trace_leaves_the_callers_modes_alone():
+    def fn(x):
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            return x + 1
+
+    trace = captured(fn, torch.ones(2))
+    for run in (trace.python_callable(), defined_by(str(trace))):
+        with torch.no_grad(), torch.autocast("cpu", torch.float16):
+            run(torch.ones(2))
+            assert not torch.is_grad_enabled()
+            assert torch.is_autocast_enabled("cpu")
+            assert torch.get_autocast_dtype("cpu") == torch.float16
+
+
+def test_which_layouts_may_overlap_themselves():
+    x = torch.empty(4, 6)
+    apart = [x, x.t(), x[::2, 1:], x[:0], x[:1, :1].expand(1, 1), x.unfold(1, 2, 2)]
+    overlapping = [x[0].expand(2, 6), x.unfold(0, 2, 1), x.as_strided((3, 3), (2, 1))]
+    assert not any(meta_of(t).may_overlap_itself() for t in apart)
+    assert all(meta_of(t).may_overlap_itself() for t in overlapping)
 
 
 def test_a_call_has_operators_a_source_line_and_metadata():

@@ -58,3 +58,25 @@ def test_a_fused_trace_still_runs(device):
     )
     verify(trace)
     assert_same(trace.python_callable()(x), fn(x))
+
+
+def test_equal_traces_print_alike_with_fusions_and_tensor_constants(device):
+    def one(a):
+        with torch.autocast(device):
+            return a.sin() + torch.tensor([1.0, 2.0], device=device)
+
+    def other(b):
+        with torch.autocast(device):
+            return b.sin() + torch.tensor([1.0, 2.0], device=device)
+
+    def different(b):
+        with torch.autocast(device):
+            return b.sin() + torch.tensor([1.0, 3.0], device=device)
+
+    def executed(fn):
+        jitted = check(fn, torch.ones(2, device=device), executors=["triton"])
+        return canonicalize_proxies(order_proxies(thunderlite.last_traces(jitted)[-1]))
+
+    first, second, third = map(executed, (one, other, different))
+    assert first == second != third
+    assert str(first) == str(second) != str(third)

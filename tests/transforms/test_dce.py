@@ -31,6 +31,7 @@ def test_takes_and_returns_the_needed_proxies():
     needed = {exp.output}
     assert names(dce(trace, needed)) == ["exp", "sin"]
     assert needed == {*trace.inputs, exp.output, sin.output}
+    assert names(dce(trace, frozenset([exp.output]))) == ["exp", "sin"]
 
 
 def test_keeps_writes_that_can_be_seen_and_other_effects():

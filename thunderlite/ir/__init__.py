@@ -1,6 +1,8 @@
 """The trace IR: proxies, symbols and traces, with a printer and a verifier."""
 
 from thunderlite.ir.aliases import Aliases, order_constraints
+from thunderlite.ir.bindings import objects_of
+from thunderlite.ir.contexts import keeping_modes
 from thunderlite.ir.proxies import Namer, NumberProxy, Opaque, Proxy, TensorMeta, TensorProxy
 from thunderlite.ir.sizes import Size, SizeSymbol
 from thunderlite.ir.symbols import DEL, BoundSymbol, Level, SourceLine, Symbol, Tag, python_symbol
@@ -27,6 +29,8 @@ __all__ = [
     "TensorMeta",
     "TensorProxy",
     "Trace",
+    "keeping_modes",
+    "objects_of",
     "order_constraints",
     "python_symbol",
     "trace_pass",

@@ -12,7 +12,7 @@ import torch
 
 from thunderlite.ir import sizes
 from thunderlite.ir.proxies import Namer, NumberProxy, Opaque, Proxy, TensorProxy
-from thunderlite.ir.symbols import BoundSymbol, Level
+from thunderlite.ir.symbols import BoundSymbol, Level, Tag
 
 if TYPE_CHECKING:
     from thunderlite.ir.trace import Trace
@@ -35,6 +35,8 @@ class Program(NamedTuple):
     name: str
     namespace: dict[str, Any]
     constants: list[Any]
+    # The functions that it calls under names of their own, other than fusions.
+    functions: list[Any]
 
 
 def _comment(text: str) -> str:
@@ -46,8 +48,10 @@ class _Printer:
     def __init__(self, trace: Trace, comments: bool, subsymbols: bool) -> None:
         self.comments = comments
         self.subsymbols = subsymbols
+        self.sources = not trace.provenance.is_canonical
         self.namespace: dict[str, Any] = {}
         self.constants: list[Any] = []
+        self.functions: list[Any] = []
         self.imports = {"import torch"}
         # Names are settled here by identity, so two proxies of one name can't be confused.
         self._namer = Namer(RESERVED_NAMES)
@@ -138,6 +142,8 @@ class _Printer:
                 fields["index"] = self.index(bsym.args[1])
             return sym.template.format(*args, **fields)
         if sym.path is None:
+            if sym.level is not Level.FUSION:
+                self.functions.append(sym.fn)
             return f"{self.bound(sym.fn, sym.name)}({everything})"
         if not sym.path.startswith("torch."):
             self.imports.add(f"import {sym.path.rpartition('.')[0]}")
@@ -165,7 +171,7 @@ class _Printer:
         line = self.statement(bsym)
         if self.comments:
             notes = [", ".join(filter(None, (p.describe() for p in bsym.outputs)))]
-            if bsym.source is not None:
+            if self.sources and bsym.source is not None:
                 notes.append(f"{os.path.basename(bsym.source.filename)}:{bsym.source.line}")
             if note := "  ".join(filter(None, notes)):
                 line += f"  # {_comment(note)}"
@@ -188,7 +194,17 @@ def _wrapped(items: list[str], separator: str) -> list[str]:
     return rows
 
 
-def print_trace(trace: Trace, *, comments: bool = True, subsymbols: bool = True) -> Program:
+def _mode_keeper(trace: Trace) -> list[str]:
+    """A block ends by setting the mode that capture saw, which may not be this caller's."""
+    setters = [bsym for bsym in trace.bound_symbols if Tag.CONTEXT_MANAGER in bsym.sym.tags]
+    devices = sorted({repr(x) for bsym in setters for x in bsym.args if type(x) is str})
+    return [f"thunderlite.ir.keeping_modes({', '.join(devices)})"] if setters else []
+
+
+def print_trace(
+    trace: Trace, *, comments: bool = True, subsymbols: bool = True, token: str | None = None
+) -> Program:
+    """With the `token` of its bindings, the text fetches the program's namespace by itself."""
     p = _Printer(trace, comments, subsymbols)
     parameters = ",\n        ".join(_wrapped([p.value(x) for x in trace.inputs], ", "))
     body = []
@@ -198,12 +214,16 @@ def print_trace(trace: Trace, *, comments: bool = True, subsymbols: bool = True)
     for bsym in trace.bound_symbols:
         body += p.lines(bsym)
     body.append(f"return {p.value(trace.output)}")
+    keeper = _mode_keeper(trace)
+    if keeper or token:
+        p.imports.add("import thunderlite.ir")
     lines = [
         *([f"# {_comment(str(trace.provenance))}"] if comments else []),
         *sorted(p.imports),
+        *([f"globals().update(thunderlite.ir.objects_of({token!r}))"] if token else []),
         "",
-        *(f"@{decorator}" for decorator in trace.decorators),
+        *(f"@{decorator}" for decorator in (*keeper, *trace.decorators)),
         f"def {p.name}({parameters}):",
         *(f"    {line}" for line in body),
     ]
-    return Program("\n".join(lines) + "\n", p.name, p.namespace, p.constants)
+    return Program("\n".join(lines) + "\n", p.name, p.namespace, p.constants, p.functions)

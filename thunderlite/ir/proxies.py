@@ -47,6 +47,16 @@ class TensorMeta(NamedTuple):
             step = sizes.plain(step * size)
         return True
 
+    def may_overlap_itself(self) -> bool:
+        """Whether two elements may be at one address, as after `expand` or `unfold`."""
+        spans = ((step, size) for step, size in zip(self.strides, self.shape) if size != 1)
+        reach = 0
+        for step, size in sorted((sizes.hint(step), max(sizes.hint(n), 1)) for step, n in spans):
+            if step <= reach:
+                return True
+            reach += step * (size - 1)
+        return False
+
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Proxy:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import linecache
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
-from thunderlite.ir import printer, trees
+import torch
+
+from thunderlite.ir import bindings, printer, trees
 from thunderlite.ir.proxies import Namer, Proxy, TensorProxy
-from thunderlite.ir.symbols import BoundSymbol
+from thunderlite.ir.symbols import BoundSymbol, Level
 
 P = ParamSpec("P")
 
@@ -22,9 +25,11 @@ class Provenance(NamedTuple):
 
     name: str
     seconds: float = 0.0
+    # The text of a canonical trace leaves out what equal traces differ in: time and source lines.
+    is_canonical: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.seconds * 1000:.0f} ms)"
+        return self.name if self.is_canonical else f"{self.name} ({self.seconds * 1000:.0f} ms)"
 
 
 class Modes(NamedTuple):
@@ -32,6 +37,16 @@ class Modes(NamedTuple):
 
     grad_enabled: bool = False
     autocast_devices: tuple[str, ...] = ()
+
+
+def _metas(proxies: tuple[Proxy, ...]) -> tuple[Any, ...]:
+    return tuple(getattr(p, "meta", None) for p in proxies)
+
+
+def _contents(tensor: torch.Tensor) -> Hashable:
+    flat = tensor.detach().to("cpu").clone(memory_format=torch.contiguous_format).view(-1)
+    digest = hashlib.sha256(bytes(flat.view(torch.uint8).tolist())).digest()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, digest
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,16 +100,46 @@ class Trace:
         return fn
 
     def __str__(self) -> str:
-        return printer.print_trace(self).text
+        """Python that defines the function, in this process and while the trace is alive."""
+        if self._bindings is None:
+            return printer.print_trace(self).text
+        text = bindings.BoundText(printer.print_trace(self, token=self._bindings.token).text)
+        text.bindings = self._bindings
+        return text
 
     __repr__ = __str__
 
     @functools.cached_property
+    def _program(self) -> printer.Program:
+        return printer.print_trace(self, comments=False)
+
+    @functools.cached_property
+    def _bindings(self) -> bindings.Bindings | None:
+        if not self._program.namespace:
+            return None
+        # Equal traces may stand in for each other only if their fusions run the same code.
+        fusions = tuple(
+            (*map(id, bsym.sym.kernels or [bsym.sym.fn]), *_metas(bsym.outputs))
+            for bsym in self.bound_symbols
+            if bsym.sym.level is Level.FUSION
+        )
+        return bindings.register((self._structure, fusions), self._program.namespace)
+
+    @functools.cached_property
     def _structure(self) -> tuple[Any, ...]:
-        program = printer.print_trace(self, comments=False)
-        constants = tuple(id(c) for c in program.constants)
-        metas = tuple(getattr(p, "meta", None) for p in self.inputs)
-        return program.text, constants, metas
+        program = self._program
+        # Each capture makes its own copy of a tensor that an operator reads, so values decide.
+        operators = self.operators() if program.constants else ()
+        contents = {
+            id(x): _contents(x)
+            for op in operators
+            if op.sym.level is Level.OPERATOR
+            for x in op.flat_args
+            if type(x) is torch.Tensor and not x.is_meta
+        }
+        constants = tuple(contents.get(id(c), id(c)) for c in program.constants)
+        functions = tuple(f if isinstance(f, Hashable) else id(f) for f in program.functions)
+        return program.text, constants, functions, _metas(self.inputs)
 
     def __eq__(self, other: object) -> bool:
         """The same statements on the same kinds of input. Provenance and sources may differ."""
@@ -105,7 +150,7 @@ class Trace:
 
 
 def trace_pass(
-    name: str,
+    name: str, *, is_canonical: bool = False
 ) -> Callable[[Callable[Concatenate[Trace, P], Trace]], Callable[Concatenate[Trace, P], Trace]]:
     """Decorate a function from trace to trace, so that its results carry its name and its time."""
 
@@ -114,7 +159,8 @@ def trace_pass(
         def timed(trace: Trace, *args: P.args, **kwargs: P.kwargs) -> Trace:
             start = time.perf_counter()
             result = fn(trace, *args, **kwargs)
-            return result.replace(provenance=Provenance(name, time.perf_counter() - start))
+            seconds = time.perf_counter() - start
+            return result.replace(provenance=Provenance(name, seconds, is_canonical))
 
         return timed
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from thunderlite.ir import sizes
 from thunderlite.ops import dtypes, prims
 from thunderlite.ops.builder import Builder, Value, require
 from thunderlite.ops.lowering import lowers
@@ -51,18 +50,7 @@ def copy(b: Builder, like: Value, source: Any, non_blocking: bool = False) -> Va
     return b.tensor(source, like.dtype).expand(like.shape)
 
 
-def _overlaps_itself(x: Value) -> bool:
-    """Whether two elements may be at one address, as after `expand` or `unfold`."""
-    spans = [(step, size) for step, size in zip(x.proxy.strides, x.shape) if size != 1]
-    reach = 0
-    for step, size in sorted((sizes.hint(step), max(sizes.hint(n), 1)) for step, n in spans):
-        if step <= reach:
-            return True
-        reach += step * (size - 1)
-    return False
-
-
 @lowers("copy_.default")
 def copy_(b: Builder, destination: Value, source: Any, non_blocking: bool = False) -> Value:
-    require(not _overlaps_itself(destination))
+    require(not destination.proxy.meta.may_overlap_itself())
     return prims.copy_(destination, copy(b, destination, source))

@@ -35,7 +35,7 @@ def order_proxies(trace: Trace) -> Trace:
     return trace.replace(bound_symbols=map(tidy, ordered))
 
 
-@trace_pass("Canonicalize proxies")
+@trace_pass("Canonicalize proxies", is_canonical=True)
 def canonicalize_proxies(trace: Trace) -> Trace:
     """Name the inputs `a0, a1, ...` and all other proxies `t0, t1, ...`, in order of definition."""
     swaps: dict[Proxy, Proxy] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from thunderlite.ir import (
     DEL,
@@ -21,12 +21,12 @@ _KEPT = frozenset({Tag.DONT_DCE, Tag.EFFECT, Tag.RANDOM, Tag.CONTEXT_MANAGER})
 
 
 @trace_pass("Dead code elimination")
-def dce(trace: Trace, needed_proxies: set[Proxy] | None = None) -> Trace:
+def dce(trace: Trace, needed_proxies: Collection[Proxy] | None = None) -> Trace:
     """Remove what neither the result, an effect nor a symbol tagged `DONT_DCE` depends on.
 
-    The proxies in `needed_proxies` stay too. On return, that set holds every proxy that is needed.
+    The proxies in `needed_proxies` stay too. If that is a `set`, it gains all that are needed.
     """
-    needed = set() if needed_proxies is None else needed_proxies
+    needed = needed_proxies if isinstance(needed_proxies, set) else set(needed_proxies or ())
     needed.update(trace.outputs)
     aliases = Aliases(trace)
     statements = _first_definitions(trace.bound_symbols)
