@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from thunderlite.fusion import layout
+from thunderlite.fusion import coalescing
 from thunderlite.fusion.loops import LoopNest
 from thunderlite.ir import sizes
 
@@ -39,7 +39,7 @@ def _warps(elements: int, per_thread: int) -> int:
 
 
 def _pointwise(nest: LoopNest, count: int) -> Tiling:
-    if (width := layout.transposed_width(nest)) and count >= 4096:
+    if (width := coalescing.transposed_width(nest)) and count >= 4096:
         rows = min(_power_of_two(count // width), max(64, 2048 // _power_of_two(width)))
         columns = min(_power_of_two(width), max(64, 2048 // rows))
         return Tiling(rows, columns, _warps(rows * columns, 16), width=width)
@@ -57,7 +57,7 @@ def choose_tiling(nest: LoopNest) -> Tiling:
         return _pointwise(nest, count)
     is_static = type(nest.r.size) is int
     length = _power_of_two(nest.r.size if is_static else max(sizes.hint(nest.r.size), 128))
-    if layout.reduces_columns(nest):
+    if coalescing.reduces_columns(nest):
         looped = not is_static or length > _MAX_COLUMN
         columns = min(_power_of_two(count), 64 if looped else max(32, 2048 // length))
         rows = min(length, 4096 // columns) if looped else length

@@ -1,9 +1,11 @@
 """Plans for sizes that the interpreter could not run."""
 
+import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.ops.recording import record
-from thunderlite.fusion import layout, ranges
+from thunderlite.fusion import coalescing, ranges
 from thunderlite.fusion.index import Index
 from thunderlite.fusion.scheduler import schedule
 
@@ -25,8 +27,28 @@ def test_values_inside_a_kernel_get_no_buffer():
 
 def test_column_sum_is_split_and_coalesced():
     first, second = plan(lambda x: (x.cos(), x.sum(0)), (16384, 8192)).kernels
-    assert layout.reduces_columns(first) and len(first.stores) == 2
+    assert coalescing.reduces_columns(first) and len(first.stores) == 2
     assert first.x.size == second.x.size * second.r.size > 8192
+
+
+NORMS = [
+    lambda x: x.softmax(-1),
+    lambda x: x.t().log_softmax(0),
+    lambda x: F.layer_norm(x, x.shape[1:]),
+    lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
+    lambda x: (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-6).sqrt(),
+]
+
+
+@pytest.mark.parametrize("rows", [1, 3, 127, 4096])
+@pytest.mark.parametrize("width", [32769, 262144])
+def test_norms_of_long_rows_are_one_kernel(rows, width):
+    assert [len(plan(fn, (rows, width)).kernels) for fn in NORMS] == [1] * len(NORMS)
+
+
+def test_longer_rows_and_statistics_of_columns_are_split():
+    assert len(plan(lambda x: x.softmax(-1), (1, 262145)).kernels) > 1
+    assert len(plan(lambda x: x - x.mean(0), (65536, 64)).kernels) > 1
 
 
 def test_indices_are_int64_only_when_an_offset_needs_it():

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlite import ops
-from thunderlite.fusion import layout, loops, views
+from thunderlite.fusion import coalescing, loops, views
 from thunderlite.fusion.index import Index, Indirect, Var, flatten, unflatten, weighted_sum
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store, node
 from thunderlite.fusion.proofs import floor_quotient, normal
@@ -40,6 +40,8 @@ _MAX_SHARED_SIZE = 48
 _MAX_SHARED_COST = 24
 # Below this many elements, computing a value again is quicker than one more launch.
 _MIN_BROADCAST = 1 << 15
+# A norm or a softmax over rows up to this long is one kernel, however few the rows are.
+_MAX_WHOLE_ROW = 1 << 18
 
 
 class _Tensor(NamedTuple):
@@ -95,10 +97,12 @@ class Stages:
         self._bases = dict(self.inputs)
         self._copies: list[tuple[TensorProxy, _Tensor]] = []
         self._origin: tuple[str, ...] = ()
-        operators = list(region.operators())
-        uses = _count_uses(operators)
-        for op in operators:
-            self._add_operator(op, uses)
+        # The operator in hand, and those after it.
+        self._remaining = collections.deque(region.operators())
+        uses = _count_uses(self._remaining)
+        while self._remaining:
+            self._add_operator(self._remaining[0], uses)
+            self._remaining.popleft()
         self._add_copies()
 
     def _add_operator(self, op: BoundSymbol, uses: collections.Counter[Proxy]) -> None:
@@ -193,25 +197,38 @@ class Stages:
     def _store(self, buffer: Buffer, tensor: _Tensor) -> None:
         if 0 not in buffer.meta.shape:
             address = _address(buffer.meta)
-            order = layout.memory_order(axes(buffer.meta.shape), address)
+            order = coalescing.memory_order(axes(buffer.meta.shape), address)
             self._add_nest(Store(buffer, address, tensor.value), order, tensor.origins)
 
     def _stored(self, tensor: _Tensor, meta: TensorMeta, like: Index) -> _Tensor:
         # Dimensions that the value is only broadcast along take no room.
         shape = [var.size if var in tensor.value.vars else 1 for var in axes(meta.shape)]
-        buffer = self._scratch(meta, shape, layout.memory_order(axes(shape), like))
+        buffer = self._scratch(meta, shape, coalescing.memory_order(axes(shape), like))
         self._store(buffer, tensor)
         return _Tensor(self._read(buffer))
 
     def _keep(self, t: TensorProxy) -> None:
         tensor = self._tensors[t]
-        self._tensors[t] = self._stored(tensor, t.meta, layout.main_index(tensor.value))
+        self._tensors[t] = self._stored(tensor, t.meta, coalescing.main_index(tensor.value))
 
     def _keep_if_repeated(self, source: TensorProxy, result: TensorProxy) -> None:
         if self._tensors[source].value.cost >= loops.LIBRARY_COST:
             before, after = sizes.hint(source.numel()), sizes.hint(result.numel())
             if after >= max(2 * before, _MIN_BROADCAST):
                 self._keep(source)
+
+    def _normalizes(self, meta: TensorMeta, dims: Sequence[int]) -> bool:
+        """Whether a reduction of the operator in hand is spread back over what it reduced."""
+        if sizes.hint(sizes.numel(meta.shape[d] for d in dims)) > _MAX_WHOLE_ROW:
+            return False
+        reached = set(self._remaining[0].outputs)
+        # Spelled out in several operators, only one over the last dimensions counts as a norm.
+        if all(d in dims or meta.shape[d] == 1 for d in range(min(dims), len(meta.shape))):
+            for op in self._remaining:
+                if not reached.isdisjoint(op.inputs):
+                    reached.update(op.outputs)
+        count = sizes.numel(meta.shape)
+        return any(isinstance(t, TensorProxy) and t.numel() == count for t in reached)
 
     def _reduce(
         self, kind: str, tensor: _Tensor, meta: TensorMeta, dims: Sequence[int], split: bool = True
@@ -222,13 +239,15 @@ class Stages:
             return _Tensor(neutral, tensor.origins)
         if all(meta.shape[d] == 1 for d in dims):
             return tensor
-        main = layout.main_index(value)
-        order = [var for var in layout.memory_order(every, main) if var.size != 1]
+        main = coalescing.main_index(value)
+        order = [var for var in coalescing.memory_order(every, main) if var.size != 1]
         reduced = [var for var in order if every.index(var) in dims]
         kept = [var for var in order if var not in reduced]
         shape = [1 if d in dims else size for d, size in enumerate(meta.shape)]
         lengths = [var.size for var in reduced]
-        parts = layout.split_count(kept, reduced, main) if split else 1
+        parts = coalescing.split_count(kept, reduced, main) if split else 1
+        if parts > 1 and self._normalizes(meta, dims):
+            parts = 1
         r = Var("r", normal(sizes.numel(lengths)))
         position, total = Index.of(r), r.size
         if parts > 1:
@@ -267,5 +286,5 @@ class Stages:
                     source = self._stored(source, destination.meta, target.index)
                 ready.append((Store(target.data, target.index, source.value), destination, source))
         for store, destination, source in ready:
-            order = layout.memory_order(axes(destination.shape), store.index)
+            order = coalescing.memory_order(axes(destination.shape), store.index)
             self._add_nest(store, order, (*source.origins, "copy_"))
