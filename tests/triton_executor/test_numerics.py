@@ -24,6 +24,17 @@ def test_each_operator_rounds_to_16_bits(device, dtype):
     check(fn, a, b, c, exact=True)
 
 
+@pytest.mark.parametrize("dtype", dtypes.HALVES)
+@pytest.mark.parametrize("scale", [65536.0, 1.003, 65536, [1027]])
+def test_16_bits_scaled_by_a_wider_tensor_of_one_element(device, dtype, scale):
+    x = torch.tensor([0.0, 0.5, 0.25, 0.7, -0.013], device=device).to(dtype)
+
+    def fn(x, s):
+        return x * s, x / s, s * x, s / x, x + s, x.clone().mul_(s), x.clone().div_(s)
+
+    check(fn, x, torch.tensor(scale, device=device), exact=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_arithmetic_is_exact_and_not_contracted(device, dtype):
     a, b, c = torch.randn(3, 4096, device=device, dtype=dtype)

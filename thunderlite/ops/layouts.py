@@ -7,7 +7,7 @@ choose them in ways that PyTorch's predictions miss: by backend, or where a size
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,14 +43,13 @@ def _is_worth_running(op: Any, given: Sequence[TensorMeta], made: Sequence[Tenso
     if all(len(m.shape) < 2 or 0 in m.shape for m in made) or any(0 in m.shape for m in given):
         return False
     if torch.Tag.pointwise in op.tags:
-        # Mispredicted only where a size is 1, or where the operands' layouts compete.
-        is_doubtful = len(given) > 1 or any(1 in meta.shape for meta in made)
-        return is_doubtful and not all(map(_is_standard, metas))
+        return not all(map(_is_standard, metas))
     has_integers = any(
         not (m.dtype.is_floating_point or m.dtype.is_complex or m.dtype is torch.bool)
         for m in given
     )
-    if has_integers and not symbol.name.startswith(_SAFE_WITH_INDICES):
+    # A lone tensor has nothing to be an index into.
+    if has_integers and len(given) > 1 and not symbol.name.startswith(_SAFE_WITH_INDICES):
         return False
     return any(part in symbol.name for part in _CHOOSES_BY_BACKEND) or not all(
         map(_is_standard, metas)
@@ -61,8 +60,11 @@ def _stand_in(op: Any, leaf: Any) -> Any:
     if not isinstance(leaf, TensorProxy):
         return leaf
     # A view needs no memory, and is the same code on every device.
-    is_view = Tag.VIEW in operator_symbol(op).tags
-    return zeros_like(leaf.meta._replace(device=torch.device("meta")) if is_view else leaf.meta)
+    if Tag.VIEW in operator_symbol(op).tags:
+        return zeros_like(leaf.meta._replace(device=torch.device("meta")))
+    tensor = zeros_like(leaf.meta)
+    # Integer division refuses zeros.
+    return tensor.fill_(1) if torch.Tag.pointwise in op.tags else tensor
 
 
 @contextlib.contextmanager
@@ -78,9 +80,14 @@ def _generators_kept(op: Any, flat: list[Any], device: torch.device) -> Iterator
             generator.set_state(state)
 
 
-def measured(op: Any, flat: list[Any], spec: Any, predicted: list[TensorMeta]) -> list[TensorMeta]:
-    """`predicted`, the static metadata of the tensors that `op` returns, with the real strides."""
-    given = [x.meta for x in flat if isinstance(x, TensorProxy)]
+def measured(
+    op: Any, flat: list[Any], spec: Any, predicted: list[TensorMeta], resized: Collection[int] = ()
+) -> list[TensorMeta]:
+    """`predicted`, the static metadata of the tensors that `op` returns, with the real strides.
+
+    `resized` are the positions in `flat` of the empty `out=` tensors that get new memory.
+    """
+    given = [x.meta for i, x in enumerate(flat) if isinstance(x, TensorProxy) and i not in resized]
     if not _is_worth_running(op, given, predicted):
         return predicted
     if any(m.device.type == "cuda" for m in given) and torch.cuda.is_current_stream_capturing():

@@ -14,6 +14,7 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.ir import NumberProxy, TensorMeta, TensorProxy, sizes, trees
 from thunderlite.ops import layouts
+from thunderlite.ops.operators import operator_symbol, out_of_place
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CACHE_SIZE = 1 << 16
@@ -79,6 +80,7 @@ def results_of(op: Any, flat: list[Any], spec: Any, from_ir: Callable[[Any], Any
         return known
     with _lock:
         results = _ask_fake_tensors(op, flat, spec, from_ir)
+    _check_cast(op, flat, spec, results)
     if cacheable:
         results = _with_real_strides(op, flat, spec, results)
         if len(_cache) >= _CACHE_SIZE:
@@ -99,12 +101,24 @@ def result_dtype(op: Any, args: Any, kwargs: Any) -> torch.dtype:
     return results_of(op, list(map(example, flat)), spec, lambda leaf: leaf).leaves[0].meta.dtype
 
 
+def _check_cast(op: Any, flat: list[Any], spec: Any, results: Results) -> None:
+    """Fake tensors let some operators write floats to integers, which the kernels refuse."""
+    written = operator_symbol(op).written
+    pure = out_of_place(op) if len(written) == len(results.leaves) == 1 else None
+    if pure is not None and torch.Tag.pointwise in pure.tags:
+        args, kwargs = spec.unflatten(flat)
+        dtype = result_dtype(pure, args, {k: v for k, v in kwargs.items() if k not in written})
+        if not torch.can_cast(dtype, wanted := results.leaves[0].meta.dtype):
+            raise RuntimeError(f"result type {dtype} can't be cast to the output type {wanted}")
+
+
 def _with_real_strides(op: Any, flat: list[Any], spec: Any, results: Results) -> Results:
-    is_in_place = any(isinstance(x, TensorResult) and x.same_as is not None for x in results.leaves)
-    if is_in_place:
+    tensors = [leaf for leaf in results.leaves if isinstance(leaf, TensorResult)]
+    in_place = {t.same_as: t.meta for t in tensors if t.same_as is not None}
+    resized = [i for i, meta in in_place.items() if flat[i].numel() == 0 and 0 not in meta.shape]
+    if in_place and not resized:
         return results
-    predicted = [leaf.meta for leaf in results.leaves if isinstance(leaf, TensorResult)]
-    metas = iter(layouts.measured(op, flat, spec, predicted))
+    metas = iter(layouts.measured(op, flat, spec, [t.meta for t in tensors], resized))
     leaves = (
         x._replace(meta=next(metas)) if isinstance(x, TensorResult) else x for x in results.leaves
     )

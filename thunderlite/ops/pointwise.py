@@ -105,9 +105,21 @@ def rsub(b: Builder, x: Any, y: Any, alpha: Any = 1) -> Value:
     return sub(b, y, x, alpha)
 
 
+def _unrounded(b: Builder, y: Any) -> Value | None:
+    """The second operand of a 16-bit * or /, if eager takes it in float32.
+
+    The CPU does so with a tensor of one element. CUDA rounds its own tensors like any other.
+    """
+    is_single = isinstance(y, Value) and all(size == 1 for size in y.shape)
+    if is_single and b.output.dtype in dtypes.HALVES and b.device.type == "cpu":
+        return y.to(torch.float32)
+    return None
+
+
 @lowers("mul")
 def mul(b: Builder, x: Any, y: Any) -> Value:
-    return _term(b, x) * _term(b, y)
+    factor = _unrounded(b, y)
+    return _term(b, x) * (_term(b, y) if factor is None else factor)
 
 
 def _signs_differ(rest: Value, divisor: Value) -> Value:
@@ -119,7 +131,9 @@ def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     dtype = b.output.dtype
     # With 16-bit floats, where eager rounds on the way decides which integer comes out.
     require(dtype != torch.bool and (rounding_mode is None or dtype not in dtypes.HALVES))
-    top, bottom = (operand(b, v, dtype, rounded=False) for v in (x, y))
+    top, bottom = operand(b, x, dtype, rounded=False), _unrounded(b, y)
+    if bottom is None:
+        bottom = operand(b, y, dtype, rounded=False)
     if not dtype.is_floating_point:
         if rounding_mode == "trunc":
             return top / bottom
