@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from thunderlite.extend import Executor
-from thunderlite.extend.claiming import Claimer, claim
+from thunderlite.extend.claiming import Claimer, claim, replace_calls
 from thunderlite.extend.fusing import fuse
 from thunderlite.extend.registry import default_executors, name_if_known, resolve_executors
 from thunderlite.ir import Trace
@@ -61,8 +61,10 @@ def compile_traces(
 
     for transform in options.transforms:
         apply_pre_prologue(transform, *stages)
+    if claimer.has_replacements:
+        run(replace_calls, claimer)
     run(remove_context_manager_prims)
-    run(functionalize, claimer.is_fused)
+    run(functionalize, claimer.is_fused, claimer.is_replaced)
     run(cse)
     run(dce)
     run(claim, claimer)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import thunderlite
 from tests.support import check, fusions, jit
 from thunderlite.extend import FusionExecutor, OperatorExecutor, get_executor, register_executor
-from thunderlite.ir import Level
+from thunderlite.ir import Level, Tag
 
 
 class Toy(FusionExecutor):
@@ -111,3 +111,15 @@ def test_bad_executors_get_clear_errors():
         jit(torch.sin, executors=[Absent("absent")])
     with pytest.raises(TypeError, match="neither a function of torch nor"):
         gelu_executor(replaces=claims)
+
+
+def test_a_tagged_call_stays_in_torch(device):
+    class KeepExp(thunderlite.Transform):
+        def transform_traces_pre_prologue(self, prologue, computation, epilogue, **kwargs):
+            exp, sin = computation.bound_symbols
+            kept = exp.tagged(Tag.DONT_DCE), sin
+            return prologue, computation.replace(bound_symbols=kept), epilogue
+
+    x, options = torch.ones(3, device=device), {"executors": ["triton"], "transforms": [KeepExp()]}
+    jitted = check(lambda x: (x.exp(), x.sin())[1], x, **options)
+    assert claims(jitted) == [("torch", "exp"), ("triton", "triton_sin")]

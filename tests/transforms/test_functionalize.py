@@ -76,6 +76,67 @@ def test_writing_to_an_expanded_tensor_fails_as_in_eager(device):
         jit(lambda x: x.expand(3).add_(1), executors=["triton"])(torch.ones(1, device=device))
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.long().div_(2),
+        lambda x: x.long().mul_(x),
+        lambda x: x.bool().add_(x.long()),
+        lambda x: torch.add(x, 1, out=x.long()),
+        lambda x: torch.neg(x, out=x.double()),
+        lambda x: x.add_(x.t()),
+        lambda x: x[1:].copy_(x[:-1]),
+        lambda x: torch.add(x[:-1], 1, out=x[1:]),
+        lambda x: ((y := x + 1).add_(y.t()), x)[1],
+    ],
+)
+def test_a_write_that_eager_refuses_raises(fn, device):
+    for run in (fn, jit(fn, executors=["triton"])):
+        with pytest.raises(RuntimeError, match=r"cast|dtype|single memory location"):
+            run(torch.ones(4, 4, device=device))
+
+
+def test_a_write_between_inputs_that_overlap_raises(device):
+    x = torch.ones(8, device=device)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        jit(lambda a, b: a.add_(b), executors=["triton"])(x[1:], x[:-1])
+
+
+def test_the_program_can_handle_a_refused_cast(device):
+    def fn(x):
+        try:
+            return x.div_(2)
+        except RuntimeError:
+            return x // 2
+
+    check(fn, torch.arange(4, device=device), executors=["triton"])
+
+
+@pytest.mark.parametrize(
+    "write", [lambda a: a.unfold(0, 2, 1).mul_(2), lambda a: a[1:, :2].add_(a[:-1, :2])]
+)
+def test_a_write_that_depends_on_the_order_of_its_loop_stays_in_torch(write, device):
+    def fn(x):
+        a = x + 1
+        write(a)
+        return a
+
+    x = torch.randn(4, 4, device=device)
+    jitted = jit(fn, executors=["triton"])
+    result = jitted(x)
+    assert [op.sym.name for op in copies(jitted)] in (["mul_"], ["add_"])
+    # On a GPU the threads of eager's kernel race.
+    assert device == "cuda" or torch.equal(result, fn(x))
+
+
+def test_a_write_from_the_same_place_or_a_separate_one_is_fused(device):
+    def fn(x):
+        x[:2].mul_(x[:2]).add_(x[2:])
+
+    jitted = check(fn, torch.randn(4, 4, device=device), executors=["triton"])
+    assert {op.sym.name for op in copies(jitted)} == {"copy_"}
+
+
 VIEWS = [
     "{}.t()",
     "{}.reshape(16).view(4, 4)",

@@ -46,6 +46,22 @@ def test_norms_and_softmax_are_one_kernel(randn, width):
     check(lambda x: (x * 2).log_softmax(-1) + 1, x, kernels=1)
 
 
+def test_softmax_over_a_large_vocabulary_is_one_kernel(randn):
+    check(lambda x: x.softmax(-1), randn(1, 128256), kernels=1)
+
+
+@pytest.mark.parametrize("name", ["view_as", "expand_as", "reshape_as"])
+def test_view_in_the_shape_of_another_tensor(randn, name):
+    check(lambda x, y: getattr(x + 1, name)(y) * 2, randn(4, 4), randn(4, 4), kernels=1)
+
+
+def test_views_of_several_tensors_at_once(randn):
+    def fn(x, y):
+        return torch.mul(*torch.broadcast_tensors(x + 1, y + 1))
+
+    check(fn, randn(4, 1), randn(3), kernels=1)
+
+
 @pytest.mark.parametrize("shape, dim", [((7, 130), 0), ((300, 70), 0), ((3, 9, 20), 1)])
 def test_softmax_over_outer_dimensions(randn, shape, dim):
     check(lambda x: x.softmax(dim), randn(*shape), kernels=1)
@@ -141,8 +157,15 @@ def test_repeated_use_through_views_does_not_blow_up(whole):
 
 
 def test_empty_tensors(randn):
-    check(lambda x: (x * 2, x.sum(1), x.softmax(1)), randn(0, 3), kernels=0)
-    check(lambda x: (x.sum(0), x.mean(0), x.prod(0), x.any(0), x.all(0)), randn(0, 3))
+    check(
+        lambda x: (x * 2, x.sum(1), x.softmax(1)),
+        randn(0, 3),
+        kernels=0,
+        left=["mul", "sum", "_softmax"],
+    )
+    check(lambda x: (x * 2).sum(), randn(0, 3), kernels=0, left=["mul", "sum"])
+    names = ["sum", "mean", "prod", "any", "all"]
+    check(lambda x: [getattr(x, n)(0) for n in names], randn(0, 3), kernels=0, left=names)
     check(lambda a, b: torch.cat([a, b, a]) + 1, randn(0, 3), randn(2, 3), kernels=1)
 
 

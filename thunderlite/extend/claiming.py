@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -11,11 +11,25 @@ from thunderlite import ops
 from thunderlite.extend.executors import Executor, FusionExecutor
 from thunderlite.extend.operator_executor import OperatorExecutor
 from thunderlite.extend.registry import TORCH
-from thunderlite.ir import BoundSymbol, Level, Tag, TensorProxy, Trace, trace_pass
+from thunderlite.ir import BoundSymbol, Level, Namer, Tag, TensorProxy, Trace, trace_pass
+from thunderlite.transforms.functionalize import pure_steps
+
+_NEVER_FUSED = frozenset({Tag.EFFECT, Tag.DONT_DCE, Tag.CONTEXT_MANAGER})
 
 
 def _tensors(bsym: BoundSymbol) -> list[TensorProxy]:
     return [p for p in (*bsym.outputs, *bsym.inputs) if isinstance(p, TensorProxy)]
+
+
+def _all_empty(proxies: Iterable[object]) -> bool:
+    shapes = [p.shape for p in proxies if isinstance(p, TensorProxy)]
+    return bool(shapes) and all(0 in shape for shape in shapes)
+
+
+def _needs_no_kernel(bsym: BoundSymbol) -> bool:
+    """Whether it reads no elements, or writes none. A `cat` with an empty piece does both."""
+    is_empty = _all_empty(bsym.inputs) or _all_empty((*bsym.outputs, *bsym.writes))
+    return is_empty and Tag.VIEW not in bsym.tags
 
 
 def _fits_a_region(bsym: BoundSymbol) -> bool:
@@ -23,13 +37,19 @@ def _fits_a_region(bsym: BoundSymbol) -> bool:
     tensors = _tensors(bsym)
     return (
         bsym.sym.level is not Level.PYTHON
-        and not bsym.tags & {Tag.EFFECT, Tag.DONT_DCE, Tag.CONTEXT_MANAGER}
+        and _NEVER_FUSED.isdisjoint(bsym.tags)
         and len({t.device for t in tensors}) == 1
         and all(isinstance(p, TensorProxy) for p in bsym.outputs)
         and not any(t.meta.is_conj or t.meta.is_neg for t in tensors)
         and not any(isinstance(x, torch.Tensor) for x in bsym.flat_args)
-        and not any(0 in t.strides and t.numel() != 1 for t in bsym.writes)
+        and not any(t.meta.may_overlap_itself() for t in bsym.writes)
+        and not (any(0 in t.shape for t in tensors) and _needs_no_kernel(bsym))
     )
+
+
+def _is_pinned(bsym: BoundSymbol) -> bool:
+    """Whether it has a tag that keeps all of it from fusers, though its operators don't show it."""
+    return not _NEVER_FUSED.isdisjoint(bsym.own_tags)
 
 
 def _is_self_contained(call: BoundSymbol) -> bool:
@@ -47,6 +67,7 @@ class Claimer:
     def __init__(self, executors: Sequence[Executor], are_defaults: bool) -> None:
         self.executors = executors
         self.fusers = {e.name: e for e in executors if isinstance(e, FusionExecutor)}
+        self.has_replacements = any(isinstance(e, OperatorExecutor) for e in executors)
         self._are_defaults = are_defaults
         self.absorbs = functools.cache(self._absorbs)
         self._offer = functools.cache(self._take)
@@ -73,7 +94,7 @@ class Claimer:
         if isinstance(executor, OperatorExecutor) and self._may_try(executor, bsym):
             taken = executor.replacement(bsym)
         elif isinstance(executor, FusionExecutor) and Tag.VIEW not in bsym.tags:
-            if bsym.is_composite and not _is_self_contained(bsym):
+            if _is_pinned(bsym) or (bsym.is_composite and not _is_self_contained(bsym)):
                 return None
             if self._can_fuse(executor, bsym):
                 taken = bsym
@@ -94,6 +115,45 @@ class Claimer:
             return None
         return [prim.replace(executor=fuser.name) for prim in prims]
 
+    def _takes_whole(self, fuser: FusionExecutor, bsym: BoundSymbol) -> bool:
+        """Whether it would leave none of the work to others, once writes are made pure."""
+
+        def takes(op: BoundSymbol) -> bool:
+            return all(self._offer(fuser, step) for step in pure_steps(op, Namer()) or [op])
+
+        work = [op for op in bsym.operators() if Tag.VIEW not in op.tags]
+        is_open = bool(work) and not _is_pinned(bsym)
+        return bool(self._offer(fuser, bsym)) or (is_open and all(map(takes, work)))
+
+    def _wants_a_part(self, executor: Executor, bsym: BoundSymbol) -> bool:
+        if not bsym.is_composite:
+            return False
+        if isinstance(executor, FusionExecutor):
+            if _is_pinned(bsym):
+                return False
+            if Tag.VIEW in bsym.tags and len(bsym.inputs) > 1:
+                # A region takes views of one tensor, as the operators of `view_as` are.
+                views = bsym.subsymbols
+                return all(len(v.inputs) == 1 and self._can_fuse(executor, v) for v in views)
+        return any(self._offer(executor, op) for op in bsym.subsymbols)
+
+    def replacement(self, bsym: BoundSymbol) -> BoundSymbol | None:
+        """What an operator executor runs for all of `bsym`, unless an earlier executor wins."""
+        if bsym.executor is not None or not self.has_replacements:
+            return None
+        for executor in self.executors:
+            if isinstance(executor, FusionExecutor):
+                if self._takes_whole(executor, bsym):
+                    return None
+            elif taken := self._offer(executor, bsym):
+                return taken[0]
+            elif self._wants_a_part(executor, bsym):
+                return None
+        return None
+
+    def is_replaced(self, op: BoundSymbol) -> bool:
+        return self.replacement(op) is not None
+
     def is_fused(self, op: BoundSymbol) -> bool:
         return self.claim(op)[-1].executor in self.fusers
 
@@ -103,9 +163,18 @@ class Claimer:
         for executor in self.executors:
             if (taken := self._offer(executor, bsym)) is not None:
                 return taken
-            if bsym.is_composite and any(self._offer(executor, op) for op in bsym.subsymbols):
+            if self._wants_a_part(executor, bsym):
                 return [claimed for op in bsym.flattened() for claimed in self.claim(op)]
         return [bsym.replace(executor=TORCH.name)]
+
+
+@trace_pass("Replace calls")
+def replace_calls(trace: Trace, claimer: Claimer) -> Trace:
+    """Give operator executors their calls, before other passes take those apart."""
+    statements = [
+        (bsym.is_composite and claimer.replacement(bsym)) or bsym for bsym in trace.bound_symbols
+    ]
+    return trace.replace(bound_symbols=statements)
 
 
 @trace_pass("Claiming")

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from thunderlite.extend.executors import Executor
 from thunderlite.ir import BoundSymbol, Level, Symbol
 from thunderlite.ops import torch_calls
+
+
+def _spellings(bsym: BoundSymbol) -> Iterator[tuple[Any, BoundSymbol]]:
+    """The functions that a statement is a call of, each with whatever holds its arguments."""
+    yield bsym.sym.fn, bsym
+    yield getattr(bsym.sym.fn, "overloadpacket", None), bsym
+    # `F.relu` and its like only pass their arguments on to the `torch` function of that name.
+    if len(bsym.subsymbols) == 1:
+        (op,) = bsym.subsymbols
+        if bsym.sym.path == f"torch.nn.functional.{op.sym.name}":
+            yield getattr(torch, op.sym.name, None), op
 
 
 class OperatorExecutor(Executor):
@@ -25,7 +38,11 @@ class OperatorExecutor(Executor):
         replaces: Callable[..., Any],
         checker: Callable[..., bool] | None = None,
     ) -> Symbol:
-        """`fn` takes the arguments of `replaces`. So does `checker`, with proxies for tensors."""
+        """`fn` takes the arguments of `replaces`. So does `checker`, with proxies for tensors.
+
+        Under autocast, both get the arguments as the program passed them. `fn` then runs under that
+        autocast, and its results are converted to the dtypes that the replaced call gives.
+        """
         if not torch_calls.is_torch_call(replaces):
             raise TypeError(f"{replaces!r} is neither a function of torch nor an ATen operator")
         symbol = Symbol(name, fn, Level.CALL)
@@ -34,9 +51,12 @@ class OperatorExecutor(Executor):
 
     def replacement(self, bsym: BoundSymbol) -> BoundSymbol | None:
         """The statement that this executor would run for `bsym`, if any."""
-        for key in (bsym.sym.fn, getattr(bsym.sym.fn, "overloadpacket", None)):
+        for key, call in _spellings(bsym):
             for symbol, checker in self._operators.get(key, ()):
-                if checker is None or checker(*bsym.args, **bsym.kwargs):
+                if checker is None or checker(*call.args, **call.kwargs):
                     # What it stands for stays beneath it, and tells what it reads and writes.
-                    return bsym.replace(sym=symbol, subsymbols=tuple(bsym.operators()))
+                    operators = tuple(bsym.operators())
+                    return bsym.replace(
+                        sym=symbol, args=call.args, kwargs=call.kwargs, subsymbols=operators
+                    )
         return None

@@ -16,6 +16,7 @@ import torch
 from thunderlite.ir import (
     Aliases,
     BoundSymbol,
+    Namer,
     Proxy,
     Tag,
     TensorMeta,
@@ -26,8 +27,10 @@ from thunderlite.ir import (
 )
 from thunderlite.ops import metadata
 from thunderlite.ops.operators import bind_operator, out_of_place
+from thunderlite.transforms.doubtful_writes import pin_doubtful_writes
 
 aten = torch.ops.aten
+Predicate = Callable[[BoundSymbol], bool]
 
 
 def _pure_variant(op: Any) -> Any:
@@ -37,13 +40,34 @@ def _pure_variant(op: Any) -> Any:
     return pure if pure and (is_copy or torch.Tag.pointwise in pure.tags) else None
 
 
-def _repeats_elements(meta: TensorMeta) -> bool:
-    return any(stride == 0 and size != 1 for size, stride in zip(meta.shape, meta.strides))
+def pure_steps(op: BoundSymbol, namer: Namer) -> list[BoundSymbol] | None:
+    """Pure statements, the last of which gives what `op` would leave in its destination."""
+    if len(op.writes) != 1 or op.tags - {Tag.MAY_RAISE}:
+        return None
+    (target,), fn, args = op.writes, op.sym.fn, op.args
+    if fn is aten.zero_.default:
+        fn, args = aten.fill_.Scalar, (target, 0)
+    if (pure := _pure_variant(fn)) is None:
+        return None
+    kwargs = {k: v for k, v in op.kwargs.items() if k not in op.sym.written}
+    meta = target.meta._replace(offset=0)
+    if not meta.is_dense():
+        meta = TensorMeta.contiguous(meta.shape, meta.dtype, meta.device)
+    dtype = metadata.result_dtype(pure, args, kwargs)
+    value = TensorProxy(namer.numbered(), meta._replace(dtype=dtype))
+    steps = [bind_operator(pure, *args, output=value, **kwargs)]
+    if dtype != meta.dtype:
+        # Eager must get the chance to refuse. Many operators take no `out=` of another dtype.
+        if op.sym.written != (0,) or not torch.can_cast(dtype, meta.dtype):
+            return None
+        cast = TensorProxy(namer.numbered(), meta)
+        steps.append(bind_operator(aten._to_copy.default, value, dtype=meta.dtype, output=cast))
+    return [s.replace(source=op.source, grad_enabled=op.grad_enabled) for s in steps]
 
 
 class _Functionalizer:
-    def __init__(self, trace: Trace, is_fused: Callable[[BoundSymbol], bool]) -> None:
-        self.is_fused = is_fused
+    def __init__(self, trace: Trace, is_fused: Predicate, is_replaced: Predicate) -> None:
+        self.is_fused, self.is_replaced = is_fused, is_replaced
         self.aliases = Aliases(trace)
         self.namer = trace.namer()
         self.statements: list[BoundSymbol | None] = []
@@ -55,36 +79,20 @@ class _Functionalizer:
         # By storage: where the last copy stands, while nothing has read what it wrote.
         self.unread_copy: dict[Proxy, int] = {}
         self.replayed: dict[tuple[BoundSymbol, Proxy], BoundSymbol] = {}
-        self.program = [s for bsym in trace.bound_symbols for s in self.exposed(bsym)]
+        pinned = pin_doubtful_writes(trace, self.aliases)
+        self.program = [s for bsym in pinned for s in self.exposed(bsym)]
         self.replaceable = self.sole_owners(trace)
 
     def split(self, op: BoundSymbol) -> list[BoundSymbol] | None:
-        """Pure statements, the last of which gives what `op` would leave in its destination."""
-        if len(op.writes) != 1 or op.tags - {Tag.MAY_RAISE}:
-            return None
-        (target,), fn, args = op.writes, op.sym.fn, op.args
-        if fn is aten.zero_.default:
-            fn, args = aten.fill_.Scalar, (target, 0)
-        # Eager refuses to write to an expanded tensor, and must get the chance to.
-        if (pure := _pure_variant(fn)) is None or _repeats_elements(target.meta):
-            return None
-        kwargs = {k: v for k, v in op.kwargs.items() if k not in op.sym.written}
-        meta = target.meta._replace(offset=0)
-        if not meta.is_dense():
-            meta = TensorMeta.contiguous(meta.shape, meta.dtype, meta.device)
-        dtype = metadata.result_dtype(pure, args, kwargs)
-        value = TensorProxy(self.namer.numbered(), meta._replace(dtype=dtype))
-        steps = [bind_operator(pure, *args, output=value, **kwargs)]
-        if dtype != meta.dtype:
-            cast = TensorProxy(self.namer.numbered(), meta)
-            steps.append(bind_operator(aten._to_copy.default, value, dtype=meta.dtype, output=cast))
-        steps = [s.replace(source=op.source, grad_enabled=op.grad_enabled) for s in steps]
-        return steps if all(map(self.is_fused, steps)) else None
+        steps = pure_steps(op, self.namer)
+        is_wanted = steps and all(map(self.is_fused, steps)) and not self.is_replaced(op)
+        return steps if is_wanted else None
 
     def exposed(self, bsym: BoundSymbol) -> tuple[BoundSymbol, ...]:
-        is_open = bsym.is_composite and bsym.writes and bsym.executor is None
-        if is_open and any(self.split(op) for op in bsym.subsymbols):
-            return bsym.flattened()
+        if bsym.is_composite and bsym.writes and bsym.executor is None:
+            operators = bsym.flattened()
+            if any(map(self.split, operators)):
+                return operators
         return (bsym,)
 
     def sole_owners(self, trace: Trace) -> set[Proxy]:
@@ -197,11 +205,14 @@ def _can_replay(view: BoundSymbol) -> bool:
 
 
 @trace_pass("Functionalize")
-def functionalize(trace: Trace, is_fused: Callable[[BoundSymbol], bool]) -> Trace:
-    """`is_fused` says whether some fusion executor would take a pure operator."""
+def functionalize(trace: Trace, is_fused: Predicate, is_replaced: Predicate) -> Trace:
+    """`is_fused` says whether some fusion executor would take a pure operator.
+
+    `is_replaced` says whether an operator executor gets an in-place operator as it stands.
+    """
     if not any(bsym.writes for bsym in trace.bound_symbols):
         return trace
-    state = _Functionalizer(trace, is_fused)
+    state = _Functionalizer(trace, is_fused, is_replaced)
     for bsym in state.program:
         state.visit(bsym)
     output = trees.substitute(trace.output, {p: state.in_memory(p) for p in trace.outputs})
