@@ -246,6 +246,17 @@ def test_a_run_time_integer_among_other_indices(agrees, index):
     agrees(fn, 1, 2, compiles=1)
 
 
+def test_a_handler_gets_the_error_of_an_overlapping_write(device):
+    def fn(x):
+        try:
+            x[1:].copy_(x[:-1])
+        except RuntimeError:
+            return x * 2
+
+    x = torch.arange(4.0, device=device)
+    assert_same(jit(fn, executors=["triton"])(x.clone()), fn(x))
+
+
 def test_a_division_by_a_run_time_zero(agrees):
     def fn(x):
         try:

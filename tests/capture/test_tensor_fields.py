@@ -35,6 +35,11 @@ def moves_and_freezes(layer, x):
     return layer.to(x.device).requires_grad_(False)(x)
 
 
+def makes_a_leaf(layer, x):
+    leaf = (x + 1).requires_grad_()
+    return leaf, (leaf * 2).requires_grad
+
+
 def reshapes_its_input(layer, x):
     return x.unsqueeze_(0) + 1, x
 
@@ -48,7 +53,7 @@ def fills_an_empty_output(layer, x):
     "fn",
     [
         *(replaces_data, updates_data, shares_data, takes_a_step, moves_and_freezes),
-        *(reshapes_its_input, fills_an_empty_output),
+        *(makes_a_leaf, reshapes_its_input, fills_an_empty_output),
     ],
 )
 def test_the_callers_tensors_end_as_in_eager(fn, executor, device):

@@ -30,6 +30,7 @@ from thunderlite.ops import layouts, metadata
 from thunderlite.ops.metadata import TensorResult, to_ir
 from thunderlite.ops.operators import bind_operator, named_arguments, operator_symbol, out_of_place
 from thunderlite.transforms.dead_code import needed_for
+from thunderlite.transforms.doubtful_writes import are_same_or_apart
 
 aten = torch.ops.aten
 
@@ -54,6 +55,21 @@ def _dynamic_dim(op: Any, args: Any, kwargs: Any, position: int, result: Any) ->
     # The results are the values, each element's place among them, and the counts.
     dim = named_arguments(op, args, kwargs).get("dim") or 0
     return (dim % result.ndim, None, 0)[position]
+
+
+def _may_overlap(write: BoundSymbol, flat: Sequence[Any]) -> bool:
+    """Whether eager may refuse it, for a destination that overlaps itself or an operand."""
+    slots = [x.slot for x in flat if type(x) is TracedTensor]
+    return any(
+        target.proxy.meta.may_overlap_itself()
+        or any(
+            other.memory is target.memory
+            and not are_same_or_apart(target.proxy.meta, other.proxy.meta)
+            for other in slots
+        )
+        for target in slots
+        if target.proxy in write.writes
+    )
 
 
 class OperatorRecorder(internals.DispatchMode):
@@ -179,6 +195,8 @@ class OperatorRecorder(internals.DispatchMode):
         return self._tensors.new(self._tensors.new_proxy(leaf.meta), memory)
 
     def _emit(self, statement: BoundSymbol, flat: Sequence[Any], is_constant: bool) -> None:
+        if statement.writes and _may_overlap(statement, flat):
+            statement = statement.tagged(Tag.MAY_RAISE)
         if Tag.MAY_RAISE in statement.tags and self._in_try():
             statement = statement.tagged(Tag.DONT_DCE)
             self._segments.in_try = True

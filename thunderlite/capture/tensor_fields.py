@@ -47,8 +47,14 @@ def _set_requires_grad(host: CaptureHost, traced: TracedTensor, value: bool) -> 
     if value is traced.requires_grad:
         return
     real = traced.slot.real
-    if value or real is None or not host.vm.getattr(real, "is_leaf"):
+    if (value and torch.is_grad_enabled()) or not (
+        real is None or host.vm.getattr(real, "is_leaf")
+    ):
         raise NeedsGradients("Setting requires_grad")
-    traced.requires_grad = traced.slot.requires_grad = False
-    host.reads.changed(real)
-    host.journal.record("freeze", "{0}.requires_grad = False", real)
+    invoke(setattr, (traced, "requires_grad", value), {})
+    traced.slot.requires_grad = value
+    if real is not None:
+        host.reads.changed(real)
+    host.journal.record(
+        "requires_grad", "{0}.requires_grad = {1}", traced if real is None else real, value
+    )

@@ -16,7 +16,7 @@ def _bytes_spanned(meta: TensorMeta) -> range | None:
     return range(meta.offset * meta.dtype.itemsize, (last + 1) * meta.dtype.itemsize)
 
 
-def _are_same_or_apart(a: TensorMeta, b: TensorMeta) -> bool:
+def are_same_or_apart(a: TensorMeta, b: TensorMeta) -> bool:
     """For views of one tensor."""
     if a == b:
         return True
@@ -35,7 +35,7 @@ def pin_doubtful_writes(trace: Trace, aliases: Aliases) -> list[BoundSymbol]:
         if aliases.storage(target) is not aliases.storage(operand):
             return False
         is_comparable = bases.storage(target) is bases.storage(operand)
-        return not (is_comparable and _are_same_or_apart(target.meta, operand.meta))
+        return not (is_comparable and are_same_or_apart(target.meta, operand.meta))
 
     def is_doubtful(op: BoundSymbol) -> bool:
         return any(
