@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import thunderlite
-from tests.support import assert_same, jit, verify_all
+from tests.support import assert_same, jit, names, verify_all
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -201,6 +201,8 @@ def test_packed_sequences(autocast, device):
     with torch.no_grad():
         for lengths in torch.tensor([[4, 2], [2, 4], [3, 3]]):
             assert_same(jitted(x, lengths), fn(x, lengths))
+            traces = thunderlite.last_traces(jitted)
+            assert any(name.endswith("rnn_tanh") for trace in traces for name in names(trace))
     with pytest.raises(thunderlite.CaptureError, match="needs gradients"):
         jitted(x, lengths)
 

@@ -23,6 +23,8 @@ UNINITIALIZED = {
     "new_empty",
     "new_empty_strided",
 }
+# With no dropout, it never writes the seed and the offset that it returns.
+UNINITIALIZED_BUT_THE_FIRST = {"torch.ops.aten._efficient_attention_forward"}
 NEED_THEIR_LAYOUT = {"view", "view_as", "view_copy", "view_as_complex", "resize_", "resize_as_"}
 
 OPERATORS = [
@@ -77,18 +79,23 @@ def compare(op, device):
         for s in samples[:4]
         if "as_strided" not in op.name and op.name not in NEED_THEIR_LAYOUT
     ]:
+        jitted = jit(fn, executors=[])
         try:
             want = run(fn, sample)
         except RuntimeError:
-            # Eager itself refuses some of the transposed samples.
-            assert all(sample is not given for given in samples)
+            # Eager refuses a few samples when they are transposed or on a GPU, and so must we.
+            with pytest.raises((RuntimeError, thunderlite.CaptureError)) as refusal:
+                run(jitted, sample)
+            if refusal.type is thunderlite.CaptureError:
+                raise refusal.value from None
             continue
-        jitted = jit(fn, executors=[])
         for _ in range(2):
             got = run(jitted, sample)
             assert type(got[0]) is type(want[0])
             if op.name in UNINITIALIZED:
                 assert (got[0].shape, got[0].stride()) == (want[0].shape, want[0].stride())
+            elif op.name in UNINITIALIZED_BUT_THE_FIRST:
+                torch.testing.assert_close(got[0][0], want[0][0])
             else:
                 torch.testing.assert_close(got, want, equal_nan=True)
         verify_all(jitted)

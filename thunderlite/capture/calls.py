@@ -33,6 +33,8 @@ _READS_MEMORY = frozenset(
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
 
+# Python's versions of these take symbolic sizes, but unroll the loop in place of one kernel.
+_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _NOTHING = contextlib.nullcontext()
 
 
@@ -147,7 +149,8 @@ class CallRecorder:
         tensors = [x for x in leaves if type(x) is TracedTensor]
         before = [t.slot.proxy for t in tensors]
         ir_args, ir_kwargs = _ir(args), {key: _ir(value) for key, value in kwargs.items()}
-        symbolic = self._values.of_symbol and (
+        may_decompose = self._values.of_symbol and symbol.name not in _RECURRENT
+        symbolic = may_decompose and (
             has_runtime_value(leaves) or not all(metadata.is_static(p.meta) for p in before)
         )
         operators.begin(source)
