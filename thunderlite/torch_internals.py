@@ -192,6 +192,12 @@ PARSERS = (_C._nn._parse_to, _C._infer_size)
 LEGACY_CONSTRUCTOR = type(torch.FloatTensor)
 
 
+def is_dynamo_bookkeeping(fn: Any) -> bool:
+    """Once `torch.compile` has run, it notes each new module, for its own use during a compile."""
+    module = fn.__globals__.get("__name__")
+    return module == "torch._dynamo.mutation_guard" and fn.__qualname__ == "GenerationTracker.tag"
+
+
 def compiled_function_behind(fn: Any) -> Any:
     """The function inside a wrapper of `torch.compile`, `compiler.disable` or `jit.script`."""
     if type(fn) is torch.jit.ScriptFunction:

@@ -147,6 +147,15 @@ def test_the_choice_of_attention_kernel(device):
     assert "bmm" in executed and executed.count("scaled_dot_product_attention") == 1
 
 
+def test_making_modules_in_a_process_that_has_used_torch_compile():
+    torch.compile(torch.sin, backend="eager")(X)
+    layers = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.ReLU())
+    jitted = jit(lambda x: torch.nn.Softmax(0)(layers[:1](x)))
+    for _ in range(2):
+        assert_same(jitted(X), X.tanh().softmax(0))
+    assert thunderlite.cache_misses(jitted) == 1
+
+
 def test_a_generator_is_seeded_on_every_call():
     def program(wrap):
         generator = torch.Generator()

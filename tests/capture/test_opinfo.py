@@ -25,7 +25,11 @@ UNINITIALIZED = {
 }
 # With no dropout, it never writes the seed and the offset that it returns.
 UNINITIALIZED_BUT_THE_FIRST = {"torch.ops.aten._efficient_attention_forward"}
-NEED_THEIR_LAYOUT = {"view", "view_as", "view_copy", "view_as_complex", "resize_", "resize_as_"}
+NEED_THEIR_LAYOUT = {
+    *("view", "view_as", "view_copy", "view_as_complex", "resize_", "resize_as_"),
+    # Its kernel takes the last stride to be 1, and otherwise reads past the tensor.
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+}
 
 OPERATORS = [
     op

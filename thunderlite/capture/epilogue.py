@@ -181,7 +181,7 @@ class EpilogueBuilder:
             parts = value.start, value.stop, value.step
         elif kind is types.MethodType:
             parts = value.__func__, value.__self__
-        elif kind is weakref.ref:
+        elif kind is weakref.ref and value() is not None:
             parts = value(), value.__callback__
         elif kind is types.BuiltinMethodType:
             return self._emit(

@@ -270,6 +270,8 @@ class CaptureHost(Host):
         if numpy_calls.is_numpy(fn):
             self._rely_on(fn)
             return numpy_calls.call(self.natives, fn, args, kwargs)
+        if kind is types.FunctionType and internals.is_dynamo_bookkeeping(fn):
+            return None
         if kind in _WRAPPERS and (inner := internals.compiled_function_behind(fn)):
             self._rely_on(fn)
             # torch shields some of its own functions from Dynamo, which is no concern here.

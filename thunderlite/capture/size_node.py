@@ -80,7 +80,7 @@ class SizeNode:
     def __init__(self, values: RuntimeValues, expr: Any, hint: Any) -> None:
         self.values = values
         self.expr = expr
-        self.hint = hint
+        self.hint = self._hint = hint
         self.pytype = type(hint)
 
     def wrapped(self) -> Any:
