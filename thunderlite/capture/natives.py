@@ -45,6 +45,8 @@ _PURE_FUNCTIONS = frozenset(
     {abs, bin, chr, divmod, format, hash, hex, oct, ord, pow, round, isinstance, issubclass, iter}
     | {min, max, sum, len, torch.promote_types}
 )
+# These work on the text of a path, and ask no file system.
+_PATH_TEXT = ("_path_splitroot", "_path_normpath")
 _IMPURE_NAMES = frozenset(
     """__enter__ __exit__ insort insort_left insort_right pack_into iconcat __subclasses__
     getcontext setcontext localcontext""".split()
@@ -121,6 +123,8 @@ class NativeCalls:
             if fn.__module__ == "_heapq" and args and not self._reads.is_tracked(args[0]):
                 inspect_deeply(self._reads, args, describe(fn))
                 return invoke(fn, args, kwargs)
+            if fn.__name__.startswith(_PATH_TEXT) and fn.__module__ in ("posix", "nt"):
+                return self.pure(fn, args, kwargs)
             if fn in (sys.exception, sys.exc_info):
                 # The program handles no exception, so it asks about its caller.
                 return self._reads.call(fn)
