@@ -1,10 +1,15 @@
 """A Python number or string that keeps changing becomes a run-time value."""
 
+import collections
+import dataclasses
+import functools
+import itertools
 import random
 import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import thunderlite
 from tests.support import agree, assert_same, jit
@@ -166,3 +171,90 @@ def test_an_item_at_a_run_time_position():
         return results
 
     assert thunderlite.cache_misses(agree(program)) == 1
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Step:
+    number: int
+
+
+@pytest.mark.parametrize(
+    "make, use",
+    [
+        (Step, lambda step: X * step.number),
+        (lambda i: collections.Counter(step=i), lambda counts: X * counts["step"]),
+        (lambda i: {0: i}, lambda steps: X * steps[0]),
+        (int, lambda seed: torch.manual_seed(seed) and torch.rand(2)),
+    ],
+)
+def test_other_places_of_a_changing_number(make, use):
+    jitted = agree(lambda wrap: list(map(wrap(use), map(make, range(1, CALLS)))))
+    assert thunderlite.cache_misses(jitted) == 3
+
+
+def probes(x, i):
+    try:
+        x[i]
+    except IndexError:
+        return "outside"
+
+
+def writes_a_row(x, i):
+    try:
+        x[i] = 0
+    except IndexError:
+        x.neg_()
+
+
+def fills_16_bits(x, i):
+    try:
+        return x.half().masked_fill(x > 0, -(10.0**i))
+    except RuntimeError:
+        return "overflow"
+
+
+@pytest.mark.parametrize("executor", ["torch", "triton"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(probes, writes_a_row, fills_16_bits),
+        lambda x, i: F.dropout(x[:i], training=False).mul_(2),
+        lambda x, i: F.dropout(x[:i] + 1, 0.5),
+        lambda x, i: F.interpolate(x[:i].view(-1, 1, 2, 2).byte().cpu(), (3, 5), mode="bilinear"),
+        lambda x, i: torch.tensor(10.0 ** (7 * i)),
+        lambda x, i: x.mul_(2 ** (57 + i) // 2),
+        lambda x, i: ("%(i)s" % {"i": i}, repr(KeyError(f"{i}")), hash(Step(i))),  # noqa: UP031
+        lambda x, i: [key for key, _ in itertools.groupby([f"l{i}", "l4"])],
+    ],
+)
+def test_uses_of_a_run_time_number(fn, executor, device):
+    def program(wrap):
+        jitted, inputs = wrap(fn), [torch.arange(20.0, device=device).view(5, 4) for _ in range(7)]
+        return [jitted(x, i) for i, x in enumerate(inputs, 1)], inputs
+
+    agree(program, executors=[executor])
+
+
+def test_effects_before_a_cache_overflows(device):
+    def program(wrap):
+        cache, count, log = torch.zeros(5, device=device), torch.zeros((), device=device), []
+
+        @wrap
+        def step(i):
+            log.append(i)
+            count.add_(1)
+            cache[i] = count
+
+        for i in range(5):
+            step(i)
+        with pytest.raises(IndexError):
+            step(5)
+        return cache, count, log
+
+    agree(program, executors=["triton"])
+
+
+def test_a_cached_function_with_a_changing_keyword():
+    table = functools.cache(lambda n: torch.arange(n))
+    jitted = jit(lambda n: table(n=n))
+    assert all(jitted(n) is table(n=n) for n in range(5))

@@ -8,12 +8,15 @@ import decimal
 import functools
 import heapq
 import inspect
+import io
+import logging
 import math
 import operator
 import os
 import pathlib
 import random
 import re
+import types
 import typing
 import warnings
 
@@ -27,6 +30,7 @@ import thunderlite
 from tests.support import agree, assert_same, jit, names
 
 X = torch.tensor([1.0, -2.0, 3.0])
+EMPTIED = X.clone().resize_(0)
 IS_WORD = re.compile(r"\w+").match
 
 
@@ -278,6 +282,14 @@ def copies_a_view_with_its_base(x):
     return part
 
 
+def prints_a_namespace(x):
+    return repr(types.SimpleNamespace(loss=x.sum().item(), x=x))
+
+
+def grows_over_old_elements(x):
+    return EMPTIED.resize_(3) * 1
+
+
 def draws_after_a_branch(x):
     generator = torch.Generator().manual_seed(1)
     return torch.rand(2, generator=generator) if x.sum() > 0 else x
@@ -287,9 +299,62 @@ def draws_after_a_branch(x):
     "fn",
     [
         *(writes_through_the_tensor, writes_through_the_array, counts_its_warnings),
-        *(copies_a_view_with_its_base, draws_after_a_branch),
+        *(
+            prints_a_namespace,
+            grows_over_old_elements,
+            copies_a_view_with_its_base,
+            draws_after_a_branch,
+        ),
     ],
 )
 def test_falls_back(fn):
     with pytest.warns(thunderlite.FallbackWarning):
         assert_same(thunderlite.jit(fn)(X), fn(X))
+
+
+def test_the_id_of_a_new_object_is_not_kept():
+    jitted = thunderlite.jit(lambda x: (y := x * 2, id(y)))
+    with pytest.warns(thunderlite.FallbackWarning, match="id of an object"):
+        results = [jitted(X), jitted(X)]
+    assert all(id(y) == number for y, number in results)
+
+
+def test_logging_takes_the_values_of_the_moment(caplog):
+    def fn(x):
+        y = x * 2
+        logging.getLogger(__name__).warning("%(sum)s", {"sum": x.sum().item()}, extra={"y": y})
+        y.zero_()
+
+    jit(fn)(X)
+    (record,) = caplog.records
+    assert_same((record.getMessage(), record.y), ("2.0", X * 2))
+
+
+def test_output_that_fails_reaches_the_handler():
+    def fn(file, x):
+        try:
+            warnings.warn(f"step {x.argmax().item()}", stacklevel=1)
+            file.write("a")
+        except (UserWarning, ValueError) as error:
+            return type(error)
+
+    jitted, file = jit(fn), io.StringIO()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", message="step 1")
+        assert [jitted(file, X), jitted(file, -X)] == [None, UserWarning]
+        file.close()
+        assert jitted(file, X) is ValueError
+
+
+def test_an_autograd_function_sets_up_its_context():
+    def program(wrap):
+        calls = []
+
+        class Scale(torch.autograd.Function):
+            forward = staticmethod(lambda x, k=2: x * k)
+            setup_context = staticmethod(lambda ctx, inputs, output: calls.append(inputs))
+
+        return wrap(lambda x: Scale.apply(x))(X), calls
+
+    agree(program)

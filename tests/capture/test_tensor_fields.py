@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import agree
+from tests.support import agree, jit
 
 
 def replaces_data(layer, x):
@@ -65,3 +65,11 @@ def test_the_callers_tensors_end_as_in_eager(fn, executor, device):
         return results, state, x, layer.scratch, layer.bias.data_ptr() == x.data_ptr()
 
     agree(program, executors=[executor])
+
+
+def test_autograd_does_not_see_a_write_through_data(device):
+    weight = torch.nn.Parameter(torch.full((3,), 2.0, device=device))
+    loss = (weight * weight).sum()
+    jit(lambda: weight.data.clamp_(-1, 1), executors=["triton"])()
+    loss.backward()
+    assert weight.grad.tolist() == [2, 2, 2]

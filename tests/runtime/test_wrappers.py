@@ -403,3 +403,11 @@ def test_deep_recursion_through_the_jitted_name():
         return x if n == 0 else count(x + 1, n - 1)
 
     assert count(torch.zeros(()), 700) == 700
+
+
+def test_a_hook_outlives_the_wrapper_that_registered_it():
+    module, seen = torch.nn.Linear(2, 2), []
+    jit(module).register_load_state_dict_pre_hook(lambda hooked, *args: seen.append(hooked))
+    gc.collect()
+    module.load_state_dict(module.state_dict())
+    assert seen == [module]

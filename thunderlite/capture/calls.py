@@ -33,7 +33,6 @@ _READS_MEMORY = frozenset(
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
 
-# Python's versions of these take symbolic sizes, but unroll the loop in place of one kernel.
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _NOTHING = contextlib.nullcontext()
 
@@ -149,7 +148,7 @@ class CallRecorder:
         tensors = [x for x in leaves if type(x) is TracedTensor]
         before = [t.slot.proxy for t in tensors]
         ir_args, ir_kwargs = _ir(args), {key: _ir(value) for key, value in kwargs.items()}
-        may_decompose = self._values.of_symbol and symbol.name not in _RECURRENT
+        may_decompose = self._values.of_symbol and not _differs_in_python(symbol.name, tensors)
         symbolic = may_decompose and (
             has_runtime_value(leaves) or not all(metadata.is_static(p.meta) for p in before)
         )
@@ -230,6 +229,10 @@ class CallRecorder:
         def build(item: Any) -> Any:
             if isinstance(item, tuple | list):
                 return self.call(torch.stack, ([build(x) for x in item],), {})
+            if type(item) in (float, torch.SymFloat) and options["dtype"].is_floating_point:
+                # `full` refuses a number that is too large, where `tensor` gives infinity.
+                item = self.call(torch.full, ((), item), {**options, "dtype": torch.float64})
+                return self.call(internals.TensorBase.to, (item, options["dtype"]), {})
             if not torch.is_tensor(item):
                 return self.call(torch.full, ((), item), options)
             item = self.call(torch.reshape, (self.call(torch.detach, (item,), {}), ()), {})
@@ -237,6 +240,16 @@ class CallRecorder:
             return self.call(internals.TensorBase.to, (item, device, options["dtype"]), {})
 
         return build(data)
+
+
+def _differs_in_python(name: str, tensors: list[TracedTensor]) -> bool:
+    """Python's versions of composite operators take symbolic sizes, but some do other things.
+
+    They unroll an RNN, copy where dropout returns its input, and round integer images differently.
+    """
+    if name == "interpolate" or "upsample" in name:
+        return not all(t.dtype.is_floating_point for t in tensors)
+    return name in _RECURRENT or "dropout" in name
 
 
 def _lend(arrays: list[Any], tensors: list[TracedTensor]) -> None:

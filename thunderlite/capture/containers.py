@@ -35,6 +35,7 @@ OWNERS = frozenset(
 )
 
 _KEYED = frozenset("get __getitem__ __contains__ __setitem__ __delitem__ pop setdefault".split())
+_READS = frozenset({"get", "__getitem__", "__contains__"})
 _KEYS_ONLY = frozenset("keys __iter__ __reversed__".split())
 _LOOKS_INSIDE = frozenset(
     """__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __hash__ __repr__ __contains__ index count remove
@@ -166,13 +167,11 @@ class ContainerCalls:
             return invoke(fn, args, kwargs)
         invoke(hash, (key,), {})
         if name != "__setitem__":
-            stand_in = self._reads.key(mapping, key, lazily=name in ("get", "__getitem__"))
-            if stand_in is not MISSING:
+            stand_in = self._reads.key(mapping, key, lazily=name in _READS)
+            if stand_in is not MISSING and name != "__contains__":
                 return stand_in
         before = dict.get(mapping, key, MISSING)
-        if name in ("get", "__getitem__", "__contains__") or (
-            name == "setdefault" and before is not MISSING
-        ):
+        if name in _READS or (name == "setdefault" and before is not MISSING):
             return invoke(fn, args, kwargs)
         if name in ("__setitem__", "setdefault"):
             self._journal.will_set(mapping, key)

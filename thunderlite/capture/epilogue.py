@@ -104,7 +104,8 @@ class EpilogueBuilder:
         if traced is not None and traced.slot.proxy in self._tensors.externals:
             return self._passed(self._results, traced.slot.proxy)
         if id(value) in self._confined:
-            raise Unsupported(f"a {kind.__name__} that is made during the call outlives it")
+            what = "the id of an object" if kind is int else f"a {kind.__name__}"
+            raise Unsupported(f"{what} that is made during the call outlives it")
         if self._reads.is_tracked(value):
             return self._passed(self._objects, self._reads.source(value))
         if kind in self._made_classes or (isinstance(value, type) and value in self._made_classes):

@@ -68,6 +68,8 @@ class CaptureHost(Host):
         containers = ContainerCalls(reads, self.journal, values, self._number_in)
         self.natives = NativeCalls(reads, values, containers, self._number_in)
         self.made_classes: set[type] = set()
+        # What stands for something new on each call, and so must not outlive this one, by id.
+        self.confined: dict[int, Any] = {}
         # Of context variables that the program has set and not reset.
         self.tokens: list[Token[Any]] = []
         self._lookups: dict[tuple[int, str, int], Any] = {}
@@ -177,7 +179,7 @@ class CaptureHost(Host):
             return namespace_of(obj)
         elif issubclass(kind, type) and (obj in self.made_classes or not is_python_class(obj)):
             return invoke(descriptor.__get__, (obj, kind), {})
-        value = self.reads.field(obj, descriptor)
+        value = self.reads.field(obj, descriptor, lazily=is_python_class(kind))
         return invoke(descriptor.__get__, (obj, type(obj)), {}) if value is MISSING else value
 
     def write_field(self, obj: Any, descriptor: Any, value: Any) -> None:
@@ -198,6 +200,7 @@ class CaptureHost(Host):
             )
         invoke(write, (obj, descriptor, value), {})
         if outside:
+            self.reads.wrote(obj, descriptor)
             self.reads.changed(obj)
             self.journal.on_rollback(lambda: write(obj, descriptor, old))
             self.journal.record_call(write, (obj, descriptor, value), {})

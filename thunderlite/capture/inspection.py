@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import Any
 
@@ -49,6 +50,12 @@ def inspect_deeply(reads: Reads, value: Any, user: str, *, hashing: bool = False
             pending += item
         elif is_reentrant(item):
             continue
+        elif isinstance(item, types.SimpleNamespace) and not hashing:
+            pending.append(reads.instance_dict(item))
+        elif isinstance(item, BaseException) and not hashing:
+            pending += (reads.field(item, vars(BaseException)["args"]), reads.instance_dict(item))
+        elif kind is functools.partial and not (hashing or reads.is_tracked(item)):
+            pending += (item.args, item.keywords)
         elif not is_python_class(kind):
             if reads.is_tracked(item) and kind is not object and kind is not types.FunctionType:
                 _pin_if_immutable(reads, item, user)

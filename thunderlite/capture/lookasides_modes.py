@@ -17,6 +17,7 @@ from thunderlite.capture.reads import contents
 from thunderlite.capture.unsupported import Unsupported, invoke
 from thunderlite.interpreter import Redirect
 from thunderlite.ir import BoundSymbol, Level, Symbol, Tag, contexts
+from thunderlite.ops.metadata import to_ir
 
 if TYPE_CHECKING:
     from thunderlite.capture.host import CaptureHost
@@ -138,7 +139,7 @@ _SEED_ONE = Symbol("manual_seed", torch.Generator.manual_seed, Level.PYTHON, _EF
 
 def _record_seeding(host: CaptureHost, symbol: Symbol, *generator: Any, seed: Any) -> None:
     seed = host.vm.call(int, (seed,))
-    statement = symbol.bind(*generator, host.values.specialize(seed))
+    statement = symbol.bind(*generator, to_ir(seed))
     host.segments.statements.append(statement.replace(source=host.current_line()))
 
 
@@ -162,6 +163,7 @@ def _seed_generator(host: CaptureHost, generator: Any, seed: Any, /) -> Any:
 def _make_generator(host: CaptureHost, /, *args: Any, **kwargs: Any) -> Any:
     """One generator serves every call, and each starts it afresh."""
     generator = invoke(torch.Generator, args, kwargs)
-    host.segments.made_generators[id(generator)] = host.segments.position
+    host.confined[id(generator)] = generator
+    host.segments.made_generators.add(host.segments.position)
     host.journal.is_exclusive = True
     return _seed_generator(host, generator, generator.initial_seed())

@@ -14,9 +14,9 @@ import torch
 from thunderlite.capture import checks
 from thunderlite.capture.lookasides import lookaside, lookaside_with_callee
 from thunderlite.capture.lookasides_python import query
-from thunderlite.capture.runtime_values import POSES
+from thunderlite.capture.runtime_values import POSES, hint_of
 from thunderlite.capture.traced_tensor import TracedTensor
-from thunderlite.capture.unsupported import Unsupported, invoke
+from thunderlite.capture.unsupported import Unsupported, invoke, raise_for_program
 from thunderlite.interpreter import Frame
 from thunderlite.ir import Opaque
 
@@ -71,6 +71,8 @@ def _print_to(*texts: str, file: Any, sep: Any = None, end: Any = None, flush: A
     )
 )
 def _write(host: CaptureHost, fn: Any, file: Any, /, *text: Any) -> Any:
+    if host.vm.getattr(file, "closed"):
+        raise_for_program(ValueError("I/O operation on closed file."))
     host.journal.record_call(fn, (file, *text), {})
     return host.vm.call(len, text) if text else None
 
@@ -83,8 +85,14 @@ def _warn(
     if _changed_filters(host) and not all(map(host.reads.is_tracked, handlers)):
         raise Unsupported("the program records its own warnings")
     kind = type(message) if isinstance(message, Warning) else category or UserWarning
-    asked = kind, message if type(message) is str else ""
-    if _is_error(*asked) if _changed_filters(host) else host.reads.call(_is_error, *asked):
+    text = host.vm.call(str, (message,))
+    if _changed_filters(host):
+        is_error = _is_error(kind, hint_of(text) if type(text) in POSES else text)
+    elif type(text) in POSES:
+        is_error = host.values.derive(_is_error, (kind, text), {})
+    else:
+        is_error = host.reads.call(_is_error, kind, text)
+    if is_error:
         invoke(warnings.warn, (host.values.specialize(message), category), {})
     _record_from_caller(host, warnings.warn, (message, category), {}, stacklevel)
 
@@ -114,6 +122,10 @@ def _is_enabled_for(host: CaptureHost, /, *args: Any) -> Any:
     return query(host, logging.Logger.isEnabledFor, *args)
 
 
+def _as_of_now(host: CaptureHost, value: Any) -> Any:
+    return host.vm.call(torch.clone, (value,)) if isinstance(value, torch.Tensor) else value
+
+
 @lookaside(logging.Logger._log)
 def _log(
     host: CaptureHost,
@@ -129,9 +141,10 @@ def _log(
         raise Unsupported("a stack trace is logged")
     # Anything that could change before the epilogue runs is copied, or turned into text now.
     host.reads.shallow(args)
-    args = tuple(
-        host.vm.call(torch.clone, (x,)) if isinstance(x, torch.Tensor) else x for x in args
-    )
+    args = tuple(_as_of_now(host, x) for x in args)
+    if (extra := kwargs.get("extra")) is not None:
+        items = host.vm.call(dict, (extra,)).items()
+        kwargs["extra"] = {key: _as_of_now(host, value) for key, value in items}
     if (
         not all(type(x) in (*POSES, TracedTensor) or checks.is_constant(x) for x in args)
         or host.type_of(message) is not str

@@ -42,6 +42,10 @@ def _id(host: CaptureHost, value: Any, /) -> int:
         host.reads.compared(value)
     elif host.reads.is_tracked(value):
         host.reads.pin(value)
+    elif host.reads.source(value) is MISSING:
+        number = id(value)
+        host.confined[id(number)] = number, value
+        return number
     return id(value)
 
 
@@ -61,6 +65,7 @@ def query(host: CaptureHost, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def call_cached(host: CaptureHost, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A call of an `lru_cache`. The prologue makes it too, so the cache behaves as in eager."""
     args = host.values.specialize(args)
+    kwargs = {key: host.values.specialize(value) for key, value in kwargs.items()}
     given = (*args, *kwargs.values())
     is_old = all(host.reads.source(arg) is not MISSING for arg in (fn, *given))
     if is_old and host.reads.originals.keys().isdisjoint(_reachable_ids(host, args)):

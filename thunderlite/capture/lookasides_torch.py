@@ -92,11 +92,15 @@ def _differentiate(host: CaptureHost, fn: Any, /, *args: Any, **kwargs: Any) -> 
 def _forward_only(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Interpreted in place of `Function.apply`."""
     with torch.no_grad():
-        if cls.setup_context is not torch.autograd.Function.setup_context:
-            return cls.forward(*args, **kwargs)
         ctx: Any = FunctionCtx()
         ctx.needs_input_grad = tuple([torch.is_tensor(a) and a.requires_grad for a in args])
-        return cls.forward(ctx, *args, **kwargs)
+        if cls.setup_context is torch.autograd.Function.setup_context:
+            return cls.forward(ctx, *args, **kwargs)
+        inputs = inspect.signature(cls.forward).bind(*args, **kwargs)
+        inputs.apply_defaults()
+        output = cls.forward(*inputs.args, **inputs.kwargs)
+        cls.setup_context(ctx, inputs.args, output)
+        return output
 
 
 # It makes the class of the backward node, which a Function defined during capture can spare.

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from thunderlite import torch_internals as internals
+from thunderlite.capture import hazards
 from thunderlite.capture.modes import ModeTracker, State
 from thunderlite.capture.reads import Reads
 from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.segments import SegmentBuilder
 from thunderlite.capture.tensors import Tensors
 from thunderlite.capture.traced_tensor import Memory, TracedTensor
-from thunderlite.capture.unsupported import NeedsMemory, Unsupported, invoke
+from thunderlite.capture.unsupported import NeedsMemory, Unsupported, invoke, raise_for_program
 from thunderlite.ir import (
     BoundSymbol,
     NumberProxy,
@@ -30,7 +31,6 @@ from thunderlite.ops import layouts, metadata
 from thunderlite.ops.metadata import TensorResult, to_ir
 from thunderlite.ops.operators import bind_operator, named_arguments, operator_symbol, out_of_place
 from thunderlite.transforms.dead_code import needed_for
-from thunderlite.transforms.doubtful_writes import are_same_or_apart
 
 aten = torch.ops.aten
 
@@ -45,6 +45,10 @@ def _to_ir(value: Any) -> Any:
     return value.slot.proxy if type(value) is TracedTensor else to_ir(value)
 
 
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() > 0
+
+
 def _dynamic_dim(op: Any, args: Any, kwargs: Any, position: int, result: Any) -> int | None:
     """The dimension of a result whose size depends on data."""
     if torch.Tag.dynamic_output_shape not in getattr(op, "tags", ()) or result.ndim == 0:
@@ -55,21 +59,6 @@ def _dynamic_dim(op: Any, args: Any, kwargs: Any, position: int, result: Any) ->
     # The results are the values, each element's place among them, and the counts.
     dim = named_arguments(op, args, kwargs).get("dim") or 0
     return (dim % result.ndim, None, 0)[position]
-
-
-def _may_overlap(write: BoundSymbol, flat: Sequence[Any]) -> bool:
-    """Whether eager may refuse it, for a destination that overlaps itself or an operand."""
-    slots = [x.slot for x in flat if type(x) is TracedTensor]
-    return any(
-        target.proxy.meta.may_overlap_itself()
-        or any(
-            other.memory is target.memory
-            and not are_same_or_apart(target.proxy.meta, other.proxy.meta)
-            for other in slots
-        )
-        for target in slots
-        if target.proxy in write.writes
-    )
 
 
 class OperatorRecorder(internals.DispatchMode):
@@ -113,6 +102,8 @@ class OperatorRecorder(internals.DispatchMode):
             i is not None and i.dtype in _MASK_DTYPES for i in args[1]
         ):
             return self.record(op, args[0], self._without_masks(args[0], args[1]))
+        if op is aten.select.int and self._values.of_symbol:
+            hazards.check_position(self._values, *args)
         if op.namespace == "profiler":
             raise Unsupported(f"{op} talks to the profiler")
         return self.record(op, *args, **kwargs)
@@ -147,6 +138,9 @@ class OperatorRecorder(internals.DispatchMode):
         ir_args, ir_kwargs = spec.unflatten(map(_to_ir, flat))
         output = results.spec.unflatten(map(_to_ir, made))
         statement = statement.replace(args=ir_args, kwargs=ir_kwargs, output=output)
+        if self._values.hints and hazards.overflows(self._values, statement, args, kwargs):
+            # Eager raises for some such numbers and wraps others, so it must run as it stands.
+            statement = statement.tagged(Tag.MAY_RAISE, Tag.DONT_DCE)
         self._emit(statement, flat, is_constant)
         return results.spec.unflatten(made)
 
@@ -195,7 +189,7 @@ class OperatorRecorder(internals.DispatchMode):
         return self._tensors.new(self._tensors.new_proxy(leaf.meta), memory)
 
     def _emit(self, statement: BoundSymbol, flat: Sequence[Any], is_constant: bool) -> None:
-        if statement.writes and _may_overlap(statement, flat):
+        if statement.writes and hazards.may_overlap(statement, flat):
             statement = statement.tagged(Tag.MAY_RAISE)
         if Tag.MAY_RAISE in statement.tags and self._in_try():
             statement = statement.tagged(Tag.DONT_DCE)
@@ -204,6 +198,8 @@ class OperatorRecorder(internals.DispatchMode):
             if type(x) is TracedTensor and x.slot.proxy in statement.writes:
                 if x.slot.memory.is_borrowed:
                     raise Unsupported("a tensor that shares a NumPy array's memory is written to")
+                if x.slot.memory.has_hidden_alias:
+                    statement = statement.tagged(Tag.DONT_DCE)
                 x.slot.memory.is_constant &= is_constant
                 self._segments.written.add(x.slot.memory)
         if is_constant:
@@ -257,6 +253,8 @@ class OperatorRecorder(internals.DispatchMode):
                     tensor, self.record(aten.as_strided.default, tensor, shape, wanted.strides)
                 )
             else:
+                if tensor.slot.real is not None and self._reads.call(_has_memory, tensor.slot.real):
+                    raise Unsupported("an input grows in place, over memory that it already has")
                 self._resize(tensor, wanted)
             return args[0]
         view = out_of_place(op)
@@ -273,7 +271,7 @@ class OperatorRecorder(internals.DispatchMode):
                 expanded.append(index)
                 continue
             if index.shape != tensor.shape[len(expanded) : len(expanded) + index.ndim]:
-                raise IndexError("The shape of the mask does not match the indexed tensor")
+                raise_for_program(IndexError("The shape of the mask does not match the tensor's"))
             places = self.record(aten.nonzero.default, index)
             expanded += (self.record(aten.select.int, places, 1, d) for d in range(index.ndim))
         self.is_whole = False

@@ -208,19 +208,21 @@ class Reads:
             self.pin(attributes, f"{attributes.get('__name__', 'object')}_dict")
         return attributes
 
-    def field(self, obj: Any, descriptor: Any) -> Any:
+    def field(self, obj: Any, descriptor: Any, lazily: bool = False) -> Any:
         """Read a slot or another field that C code keeps. MISSING if it is empty."""
         value = _field(descriptor, obj)
         outside = self.is_tracked(obj) or (is_permanent(obj) and not is_constant(obj))
-        if outside and self.first_time(id(obj), descriptor):
+        if outside:
             source = self.source(obj)
             name = f"{getattr(source, 'name', 'object')}_{getattr(descriptor, '__name__', 'field')}"
-            self.track(value, name, "{0}({1}, {2})", _field, descriptor, source)
+            how = value, name, "{0}({1}, {2})", _field, descriptor, source
+            if (stand_in := self.entry(obj, descriptor, lazily, *how)) is not MISSING:
+                return stand_in
         return value
 
     def overwrite(self, obj: Any, descriptor: Any) -> Any:
         """The value of a field that is about to be set. Later reads of it need no guard."""
-        self.first_time(id(obj), descriptor)
+        self.wrote(obj, descriptor)
         return _field(descriptor, obj)
 
     def _before(self, container: Any) -> Any:
@@ -244,12 +246,12 @@ class Reads:
         template = "{0}.get({1}, {2})" if exact else "dict.get({0}, {1}, {2})"
         how = value, name, template, source, key_source, MISSING
         # A key of another kind may be equal to one that is written under another name.
-        return self.entry(mapping, key_source, lazily and type(key) is str, *how)
+        return self.entry(mapping, key_source, lazily and type(key) in _PLAIN_KEYS, *how)
 
     def wrote_key(self, mapping: Any, key: Any) -> None:
         if (key_source := self.source(key)) is not MISSING:
             self.wrote(mapping, key_source)
-        if type(key) is not str and isinstance(key, str):
+        if type(key) not in _PLAIN_KEYS:
             self.rewritten.add(id(mapping))
 
     def member(self, items: Any, item: Any) -> None:

@@ -23,10 +23,21 @@ from thunderlite.interpreter import MISSING
 from thunderlite.ir import Namer, NumberProxy, Opaque, Proxy, SizeSymbol, sizes
 
 
+def _on_the_text(method: Callable[..., Any]) -> Any:
+    return lambda self, *args: method(*self.values.specialize((self, *args)))
+
+
 class RuntimeString:
-    def __init__(self, proxy: Proxy, hint: str) -> None:
+    """Its special methods are for C code, as the interpreter uses those of `str`."""
+
+    def __init__(self, values: RuntimeValues, proxy: Proxy, hint: str) -> None:
+        self.values = values
         self.proxy = proxy
         self.hint = hint
+
+    __eq__, __hash__ = _on_the_text(operator.eq), _on_the_text(hash)
+    __lt__, __gt__ = _on_the_text(operator.lt), _on_the_text(operator.gt)
+    __str__, __repr__ = _on_the_text(str), _on_the_text(repr)
 
 
 POSES: dict[type, type] = {
@@ -114,7 +125,7 @@ class RuntimeValues:
         self._prologue.guard("type({0}) is {1}", proxy, kind)
         self.hints[proxy] = hint
         if kind is str:
-            return RuntimeString(proxy, hint)
+            return RuntimeString(self, proxy, hint)
         if symbol is not None:
             self.of_symbol[symbol] = proxy
         return self.from_ir(proxy if symbol is None else symbol)

@@ -91,8 +91,8 @@ class SegmentBuilder:
         self._modes, self._namer, self._runner = modes, namer, runner
         self.position = 0
         self._operators = 0
-        # The generators that the program has made, by id, each with the segment that made it.
-        self.made_generators: dict[int, int] = {}
+        # The positions of the segments in which the program has made generators.
+        self.made_generators: set[int] = set()
         self._carried: dict[Proxy, Memory] = {}
         self._begin(modes.snapshot())
 
@@ -130,7 +130,7 @@ class SegmentBuilder:
 
     def uses_generator(self, generator: torch.Generator) -> None:
         # Operators are given other Python objects for a generator, so any that was made may be it.
-        if any(made != self.position for made in self.made_generators.values()):
+        if self.made_generators - {self.position}:
             raise Unsupported("a torch.Generator is made, and used after a branch on a tensor")
         self.generators.append(generator)
 
@@ -195,10 +195,7 @@ class SegmentBuilder:
             for p in externals
         ]
         changed = [e.value for e in self._tensors.callers if e.memory in self.written]
-        # A run-time number may be out of range. That is not worth a copy of what is written.
-        may_raise = any(Tag.MAY_RAISE in s.tags for s in statements) or (
-            not changed and any(type(p) is NumberProxy for p in externals)
-        )
+        may_raise = any(Tag.MAY_RAISE in s.tags for s in statements)
         generators = list({id(g): g for g in self.generators}.values())
         at_risk = [*changed, *generators] if may_raise or epilogue is None else []
         risk_sources = [

@@ -135,7 +135,7 @@ def _finish(host: CaptureHost, result: Any) -> Segment:
     if (grad_enabled := host.modes.grad_mode_left()) is not None:
         host.journal.record_call(torch.set_grad_enabled, (grad_enabled,), {})
     builder = EpilogueBuilder(
-        host.reads, host.tensors, host.values, host.made_classes, host.segments.made_generators
+        host.reads, host.tensors, host.values, host.made_classes, host.confined
     )
     segment = host.segments.finish(*builder.build(host.journal.effects, result))
     return replace(segment, is_exclusive=host.journal.is_exclusive)

@@ -129,7 +129,11 @@ class SizeNode:
     def str(self) -> Any:
         return self.expr.name if isinstance(self.expr, Proxy) else sizes.to_python(self.expr)
 
-    __str__ = __repr__ = _graph_repr = str
+    __str__ = __repr__ = str
+
+    def _graph_repr(self) -> Any:
+        """What C code gets when it prints the number."""
+        return repr(self.specialize())
 
     def specialize(self, *location: Any) -> Any:
         if not self.is_constant():

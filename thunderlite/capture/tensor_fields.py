@@ -16,9 +16,11 @@ if TYPE_CHECKING:
 
 def read(host: CaptureHost, tensor: torch.Tensor, descriptor: Any) -> Any:
     name = descriptor.__name__
+    traced = host.tensors.traced(tensor)
+    if name == "data" and traced.slot.real is not None:
+        traced.slot.memory.has_hidden_alias = True
     if name in torch_calls.VIEW_PROPERTIES:
         return host.calls.read_view(tensor, name)
-    traced = host.tensors.traced(tensor)
     if name in torch_calls.METADATA_QUERIES:
         return invoke(descriptor.__get__, (traced,), {})
     if name not in ("grad", "grad_fn", "is_leaf"):

@@ -20,6 +20,8 @@ class Memory:
     is_constant: bool = False
     # Whether it stands for the memory of a NumPy array.
     is_borrowed: bool = False
+    # Whether it is the caller's and is reached through `.data`, whose writes autograd must not see.
+    has_hidden_alias: bool = False
 
 
 @dataclass(eq=False)

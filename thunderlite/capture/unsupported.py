@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 from thunderlite.interpreter import Abort
 
@@ -39,12 +39,17 @@ def invoke(fn: Any, args: Any, kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
 
+def raise_for_program(error: Exception) -> NoReturn:
+    """Raise what eager would, for the program to handle."""
+    raise error
+
+
 def is_our_fault(error: BaseException) -> bool:
     """Whether an error arose in capture's own code. The program must never get to swallow that."""
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
         entry = entry.tb_next
-    if entry is None or entry.tb_frame.f_code is invoke.__code__:
+    if entry is None or entry.tb_frame.f_code in (invoke.__code__, raise_for_program.__code__):
         return False
     module = entry.tb_frame.f_globals.get("__name__", "")
     return bool(module.startswith(("thunderlite.capture", "thunderlite.ir", "thunderlite.ops")))

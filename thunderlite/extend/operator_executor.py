@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from thunderlite.extend.checkers import accepts
 from thunderlite.extend.executors import Executor
 from thunderlite.ir import BoundSymbol, Level, Symbol
 from thunderlite.ops import torch_calls
@@ -53,7 +54,7 @@ class OperatorExecutor(Executor):
         """The statement that this executor would run for `bsym`, if any."""
         for key, call in _spellings(bsym):
             for symbol, checker in self._operators.get(key, ()):
-                if checker is None or checker(*call.args, **call.kwargs):
+                if checker is None or accepts(checker, call):
                     # What it stands for stays beneath it, and tells what it reads and writes.
                     operators = tuple(bsym.operators())
                     return bsym.replace(

@@ -59,7 +59,9 @@ class JittedModule(Twin):
             if is_method:
                 return MethodType(_Forward(value.__func__, dispatcher), self)
             return JittedFunction(value, dispatcher)
-        return MethodType(value.__func__, self) if is_method and name not in vars(module) else value
+        # A hook may hold its module weakly, and must outlive the wrapper.
+        is_rebound = is_method and name not in vars(module) and not name.endswith("_hook")
+        return MethodType(value.__func__, self) if is_rebound else value
 
     def __getattr__(self, name: str) -> Any:
         module = _original_of(self)

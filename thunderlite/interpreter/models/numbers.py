@@ -161,6 +161,7 @@ def _hash(vm: Interpreter, value: Any, /) -> Any:
     result = call_method(vm, method, value)
     if not has_type(vm, result, int):
         raise TypeError("__hash__ method should return an integer")
+    result = vm.host.concrete(result)
     # Python keeps a result that fits a machine word, other than -1, and hashes any other.
     fits = type(result) is int and -(2**63) <= result < 2**63 and result != -1
     return result if fits else native(vm, int.__hash__, result)

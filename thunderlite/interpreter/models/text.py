@@ -128,7 +128,7 @@ class _Operand(Reentrant):
 
 class _MappingOperand(_Operand):
     def __getitem__(self, key: str) -> Any:
-        return _operand(self._vm, get_item(self._vm, self._value, key))
+        return self._vm.host.concrete(_operand(self._vm, get_item(self._vm, self._value, key)))
 
 
 def _operand(vm: Interpreter, value: Any) -> Any:
