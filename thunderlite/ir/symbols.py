@@ -20,6 +20,9 @@ class Tag(enum.Enum):
     CONTEXT_MANAGER = "It enters or leaves a grad or autocast mode."
     DONT_DCE = "It stays even if nothing uses it."
 
+    # Passes look tags up all the time, and the hash of `Enum` is written in Python.
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return f"Tag.{self.name}"
 
@@ -30,6 +33,10 @@ class Level(enum.Enum):
     PRIM = "One of the few operations that operators lower to."
     FUSION = "A compiled region. What it does is what its subsymbols do."
     PYTHON = "A step on Python values."
+
+
+_LEAVES = frozenset({TensorProxy, Proxy, int, float, bool})
+_NOTES = frozenset({"source", "executor", "grad_enabled"})
 
 
 class SourceLine(NamedTuple):
@@ -79,7 +86,12 @@ class BoundSymbol:
     grad_enabled: bool | None = None
 
     def replace(self, **changes: Any) -> BoundSymbol:
-        return replace(self, **changes)
+        if not changes.keys() <= _NOTES:
+            return replace(self, **changes)
+        # Nothing that is cached depends on these, so the copy keeps it all.
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
 
     def tagged(self, *tags: Tag) -> BoundSymbol:
         return replace(self, own_tags=self.own_tags.union(tags))
@@ -100,6 +112,8 @@ class BoundSymbol:
 
     @functools.cached_property
     def flat_args(self) -> list[Any]:
+        if not self.kwargs and all(type(x) in _LEAVES for x in self.args):
+            return list(self.args)
         return trees.leaves((self.args, self.kwargs))
 
     @functools.cached_property

@@ -89,11 +89,22 @@ def _undeclared_writes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return tuple(i for i, name in enumerate(named) if name in ("running_mean", "running_var"))
 
 
+@functools.cache
+def _is_total(op: Any) -> bool:
+    """A quick answer for most operators: no values can make this one raise."""
+    name = operator_symbol(op).name
+    is_partial = name.rstrip("_") in _DIVISIONS or name.startswith("binary_cross")
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return torch.Tag.pointwise in op.tags and not (is_partial or is_random)
+
+
 def _may_raise(op: Any, args: Sequence[Any]) -> bool:
     """Errs towards yes. On a GPU a bad index ends the process, so there is nothing to catch."""
     symbol = operator_symbol(op)
     if Tag.EFFECT in symbol.tags or symbol.name.startswith(_SOLVERS):
         return True
+    if _is_total(op):
+        return False
     tensors = [t for t in trees.leaves(args) if isinstance(t, TensorProxy)]
     if Tag.VIEW in symbol.tags or not tensors or tensors[0].device.type != "cpu":
         return False
