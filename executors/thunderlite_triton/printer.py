@@ -76,7 +76,7 @@ class _Printer:
         # The axes along which each node's Triton value is a block.
         self.axes: dict[Node, frozenset[Var]] = {}
         for n in self.nodes:
-            spans = (n.index.vars if n.index else frozenset()).union(
+            spans = (self.index_axes(n.index) if n.index else frozenset()).union(
                 *map(self.axes.__getitem__, n.operands)
             )
             self.axes[n] = frozenset({self.x}) if n.op == "reduce" else spans
@@ -147,7 +147,9 @@ class _Printer:
         return " & ".join(edges + [self.value(guard) for guard in guards])
 
     def index_axes(self, index: Index) -> frozenset[Var]:
-        return index.vars.union(*(self.axes[n] for n in index.nodes))
+        # Not `index.vars`: a gathered value may be a scalar whose check depends on a variable.
+        direct = frozenset(atom for atom in index.atoms if isinstance(atom, Var))
+        return direct.union(*(self.axes[n] for n in index.nodes))
 
     def address(self, buffer: Buffer, index: Index, axes: frozenset[Var]) -> str:
         text, offset = self.pointers[buffer], self.index(index)

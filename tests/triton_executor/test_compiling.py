@@ -75,6 +75,7 @@ def test_every_shape_of_kernel():
     ids = empty(7, dtype=torch.int64)
     programs = [
         (lambda x: x + 1, empty()),
+        (lambda t, one, i: t[one.index_select(0, i)], empty(9), empty(1, dtype=torch.int64), ids),
         (lambda x: torch.full_like(x, float("nan")), empty(3)),
         (lambda x: torch.arange(9, device=x.device) * 3 + torch.iinfo(torch.int64).min, empty()),
         (lambda x: x + 1, empty(2**16 + 1, 2**15)),

@@ -122,3 +122,12 @@ def test_calls_from_other_threads(device):
     for thread in threads:
         thread.join()
     assert all(torch.equal(y, x * 2 + 1) for i, x in enumerate(inputs) for y in results[i])
+
+
+def test_an_index_that_is_gathered_from_one_element(device):
+    def fn(table, one, zeros):
+        index = one.index_select(0, zeros)
+        return table[index] + 1, torch.arange(9, device=table.device)[index].sum()
+
+    table, one = torch.arange(9.0, device=device), torch.tensor([4], device=device)
+    check(fn, table, one, torch.zeros(5, dtype=torch.int64, device=device), exact=True)
