@@ -21,18 +21,15 @@ from thunderlite.capture.runtime_values import (
 from thunderlite.capture.segments import SegmentBuilder
 from thunderlite.capture.subscripts import with_open_integers
 from thunderlite.capture.tensors import Tensors
-from thunderlite.capture.traced_tensor import TracedTensor
+from thunderlite.capture.traced_tensor import TracedTensor, in_trace
 from thunderlite.capture.unsupported import NeedsGradients, NeedsMemory, Unsupported, invoke
 from thunderlite.ir import BoundSymbol, Opaque, SourceLine, Symbol, trees
 from thunderlite.ops import metadata, torch_calls
-from thunderlite.ops.metadata import to_ir
 
 _READS_MEMORY = frozenset(
     "numpy untyped_storage is_set_to is_pinned pin_memory is_inference".split()
 )
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
-
-
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _NOTHING = contextlib.nullcontext()
 
@@ -42,13 +39,11 @@ class ForeignArgument(Exception):
 
 
 def _ir(value: Any) -> Any:
-    if type(value) is TracedTensor:
-        return value.slot.proxy
     if isinstance(value, tuple | list):
         return (list if isinstance(value, list) else tuple)(map(_ir, value))
     if type(value) is slice:
         return slice(_ir(value.start), _ir(value.stop), _ir(value.step))
-    return to_ir(value)
+    return in_trace(value)
 
 
 class CallRecorder:

@@ -14,7 +14,7 @@ from thunderlite.capture.reads import Reads
 from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.segments import SegmentBuilder
 from thunderlite.capture.tensors import Tensors
-from thunderlite.capture.traced_tensor import Memory, TracedTensor
+from thunderlite.capture.traced_tensor import Memory, TracedTensor, in_trace
 from thunderlite.capture.unsupported import NeedsMemory, Unsupported, invoke, raise_for_program
 from thunderlite.ir import (
     BoundSymbol,
@@ -39,10 +39,6 @@ _ARGUMENT_TYPES = (
     *(bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format),
     *(torch.Tensor, torch.Generator, torch.SymInt, torch.SymFloat),
 )
-
-
-def _to_ir(value: Any) -> Any:
-    return value.slot.proxy if type(value) is TracedTensor else to_ir(value)
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -111,7 +107,7 @@ class OperatorRecorder(internals.DispatchMode):
     def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         flat, spec = trees.flatten((args, kwargs))
         flat = [self._argument(op, x) for x in flat]
-        ir = list(map(_to_ir, flat))
+        ir = list(map(in_trace, flat))
         ir_args, ir_kwargs = spec.unflatten(ir)
         statement = bind_operator(op, *ir_args, **ir_kwargs)
         self._guard_settings(statement)
@@ -135,8 +131,8 @@ class OperatorRecorder(internals.DispatchMode):
         is_constant = self._is_constant(statement, flat)
         made = [self._result(leaf, statement, flat, is_constant) for leaf in results.leaves]
         # `out=` may have been given new memory.
-        ir_args, ir_kwargs = spec.unflatten(map(_to_ir, flat))
-        output = results.spec.unflatten(map(_to_ir, made))
+        ir_args, ir_kwargs = spec.unflatten(map(in_trace, flat))
+        output = results.spec.unflatten(map(in_trace, made))
         statement = statement.replace(args=ir_args, kwargs=ir_kwargs, output=output)
         if self._values.hints and hazards.overflows(self._values, statement, args, kwargs):
             # Eager raises for some such numbers and wraps others, so it must run as it stands.

@@ -10,6 +10,7 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.capture.unsupported import Unsupported
 from thunderlite.ir import TensorProxy
+from thunderlite.ops.metadata import to_ir
 
 
 @dataclass(eq=False)
@@ -50,3 +51,8 @@ class TracedTensor(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"TracedTensor({self.slot.proxy!r})"
+
+
+def in_trace(value: Any) -> Any:
+    """A traced tensor or a symbolic number as a trace holds it. Any other value stays."""
+    return value.slot.proxy if type(value) is TracedTensor else to_ir(value)
