@@ -34,17 +34,25 @@ def _needs_no_kernel(bsym: BoundSymbol) -> bool:
 
 def _fits_a_region(bsym: BoundSymbol) -> bool:
     """Whether a fusion executor may be asked at all. See `FusionExecutor.compile`."""
-    tensors = _tensors(bsym)
-    return (
-        bsym.sym.level is not Level.PYTHON
-        and _NEVER_FUSED.isdisjoint(bsym.tags)
-        and len({t.device for t in tensors}) == 1
-        and all(isinstance(p, TensorProxy) for p in bsym.outputs)
-        and not any(t.meta.is_conj or t.meta.is_neg for t in tensors)
-        and not any(isinstance(x, torch.Tensor) for x in bsym.flat_args)
-        and not any(t.meta.may_overlap_itself() for t in bsym.writes)
-        and not (any(0 in t.shape for t in tensors) and _needs_no_kernel(bsym))
-    )
+    if bsym.sym.level is Level.PYTHON or not _NEVER_FUSED.isdisjoint(bsym.tags):
+        return False
+    # Plain loops, since this runs twice or more for each statement of a program.
+    for p in bsym.outputs:
+        if not isinstance(p, TensorProxy):
+            return False
+    devices, has_empty = set(), False
+    for x in (*bsym.outputs, *bsym.flat_args):
+        if isinstance(x, TensorProxy):
+            meta = x.meta
+            if meta.is_conj or meta.is_neg:
+                return False
+            devices.add(meta.device)
+            has_empty = has_empty or 0 in meta.shape
+        elif isinstance(x, torch.Tensor):
+            return False
+    if bsym.writes and any(t.meta.may_overlap_itself() for t in bsym.writes):
+        return False
+    return len(devices) == 1 and not (has_empty and _needs_no_kernel(bsym))
 
 
 def _is_pinned(bsym: BoundSymbol) -> bool:
@@ -74,7 +82,8 @@ class Claimer:
 
     def _may_try(self, executor: Executor, bsym: BoundSymbol) -> bool:
         if self._are_defaults:
-            return all(executor.is_default_for(t.device.type) for t in _tensors(bsym))
+            devices = {t.meta.device for t in _tensors(bsym)}
+            return all(executor.is_default_for(device.type) for device in devices)
         return True
 
     def _can_fuse(self, fuser: FusionExecutor, bsym: BoundSymbol) -> bool:

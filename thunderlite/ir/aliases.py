@@ -30,14 +30,15 @@ class Aliases:
         return self._storage.get(proxy, proxy)
 
     def storages(self, proxies: Iterable[Proxy]) -> set[Proxy]:
-        return {self.storage(p) for p in proxies if isinstance(p, TensorProxy)}
+        storage = self._storage.get
+        return {storage(p, p) for p in proxies if isinstance(p, TensorProxy)}
 
     def read_by(self, bsym: BoundSymbol) -> set[Proxy]:
         """Taking a view reads no values."""
         return set() if Tag.VIEW in bsym.tags else self.storages(bsym.inputs)
 
     def written_by(self, bsym: BoundSymbol) -> set[Proxy]:
-        return self.storages(bsym.writes)
+        return self.storages(bsym.writes) if bsym.writes else set()
 
 
 def order_constraints(trace: Trace, aliases: Aliases) -> list[dict[int, bool]]:
@@ -70,11 +71,14 @@ def order_constraints(trace: Trace, aliases: Aliases) -> list[dict[int, bool]]:
             if last_ordered is not None:
                 before[last_ordered] = False
             last_ordered = i
-        before.update({last_write[s]: True for s in read | written if s in last_write})
+        if last_write:
+            before.update({last_write[s]: True for s in read | written if s in last_write})
         for storage in read - written:
             reads_since_write.setdefault(storage, []).append(i)
-        last_write.update(dict.fromkeys(written, i))
-        producer.update(dict.fromkeys(bsym.outputs, i))
+        for storage in written:
+            last_write[storage] = i
+        for p in bsym.outputs:
+            producer[p] = i
         constraints.append(before)
     return constraints
 

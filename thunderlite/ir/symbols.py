@@ -90,13 +90,13 @@ class BoundSymbol:
             return replace(self, **changes)
         # Nothing that is cached depends on these, so the copy keeps it all.
         copy = object.__new__(type(self))
-        vars(copy).update(vars(self), **changes)
+        copy.__dict__.update(self.__dict__, **changes)
         return copy
 
     def tagged(self, *tags: Tag) -> BoundSymbol:
         return replace(self, own_tags=self.own_tags.union(tags))
 
-    @property
+    @functools.cached_property
     def is_composite(self) -> bool:
         return self.sym.level is Level.CALL or self.sym.level is Level.FUSION
 
@@ -143,11 +143,13 @@ class BoundSymbol:
 
     def operators(self) -> Iterator[BoundSymbol]:
         """Itself, or what it is made of if it is a composite."""
-        if self.is_composite and self.subsymbols:
-            for sub in self.subsymbols:
-                yield from sub.operators()
-        else:
-            yield self
+        return iter(self._inner_operators or (self,))
+
+    @functools.cached_property
+    def _inner_operators(self) -> tuple[BoundSymbol, ...]:
+        if not (self.subsymbols and self.is_composite):
+            return ()
+        return tuple([op for sub in self.subsymbols for op in sub.operators()])
 
     def flattened(self) -> tuple[BoundSymbol, ...]:
         """Its subsymbols, ready to stand in its place."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import linecache
 import time
 import weakref
@@ -73,8 +74,7 @@ class Trace:
         return trees.proxies_in(self.output)
 
     def operators(self) -> Iterator[BoundSymbol]:
-        for bsym in self.bound_symbols:
-            yield from bsym.operators()
+        return itertools.chain.from_iterable(map(BoundSymbol.operators, self.bound_symbols))
 
     def walk(self) -> Iterator[BoundSymbol]:
         """Every bound symbol, at every level, parents first."""
