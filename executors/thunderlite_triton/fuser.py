@@ -31,6 +31,9 @@ def _key(x: Any) -> Any:
 
 
 class TritonExecutor(FusionExecutor):
+    # A kernel has a bounded size anyway, and the equal pieces of a long region are compiled once.
+    wants_pieces = True
+
     def __init__(self, name: str = "triton") -> None:
         super().__init__(name)
         self._lowerable: dict[Any, bool] = {}
@@ -63,6 +66,9 @@ class TritonExecutor(FusionExecutor):
 
     def compile(self, region: Trace) -> CompiledRegion:
         plan = schedule(region)
-        printed = [print_kernel(nest) for nest in plan.kernels]
-        kernels = [Kernel.of(p.source, p.buffers[0].meta.device) for p in printed]
+        printed, kernels = [], []
+        for nest in plan.kernels:
+            printed.append(p := print_kernel(nest))
+            # This starts its compile, which goes on while the next is printed.
+            kernels.append(Kernel.of(p.source, p.buffers[0].meta.device))
         return CompiledRegion(build_launcher(region, plan, printed, kernels), tuple(kernels))

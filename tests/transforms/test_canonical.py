@@ -4,6 +4,7 @@ import thunderlite
 from tests.support import assert_same, captured, check
 from thunderlite.ir import verify
 from thunderlite.transforms import canonicalize_proxies, dce, order_proxies
+from thunderlite.transforms.canonical import structure_of
 
 X = torch.randn(3), torch.randn(3)
 
@@ -80,3 +81,27 @@ def test_equal_traces_print_alike_with_fusions_and_tensor_constants(device):
     first, second, third = map(executed, (one, other, different))
     assert first == second != third
     assert str(first) == str(second) != str(third)
+
+
+def test_structure_ignores_names():
+    one = captured(lambda a, b: a[1:].sum() * b + float("nan"), *X)
+    other = captured(lambda left, right: left[1:].sum() * right + float("nan"), *X)
+    assert len({structure_of(t) for t in (one, other, canonicalize_proxies(one))}) == 1
+
+
+def test_structure_tells_all_else_apart():
+    variants = [
+        *(lambda a, b, n=n: a * n - b for n in (0, 0.0, -0.0, False, 1, 1.0, True, 1j)),
+        lambda a, b: (a - b) * a,
+        lambda a, b: (a - b) * b,
+        lambda a, b: (a + b) * b,
+        lambda a, b: ((c := a + b) * b, c),
+        lambda a, b: torch.add(a, b, alpha=2),
+        lambda a, b: torch.add(a, b, alpha=3),
+        lambda a, b: a[:1] + b,
+        lambda a, b: a[:1:2] + b,
+    ]
+    traces = [captured(fn, *X) for fn in variants]
+    for args in (torch.ones(2, 3).double(), torch.ones(2, 4), torch.ones(3, 2).t()):
+        traces.append(captured(variants[0], *args))
+    assert len(set(map(structure_of, traces))) == len(traces)

@@ -8,7 +8,7 @@ from thunderlite.extend.claiming import Claimer
 from thunderlite.extend.executors import CompiledRegion, FusionExecutor
 from thunderlite.fusion.regions import Region, partition
 from thunderlite.ir import BoundSymbol, Level, Symbol, Tag, Trace, trace_pass
-from thunderlite.transforms import canonicalize_proxies
+from thunderlite.transforms.canonical import structure_of
 
 
 def _compile(fuser: FusionExecutor, region: Trace) -> Symbol:
@@ -28,7 +28,8 @@ def fuse(trace: Trace, claimer: Claimer) -> Trace:
     # The layers of a model give equal regions, which are compiled once.
     compiled: dict[Hashable, Symbol] = {}
     statements = []
-    for step in partition(trace, claimer.fusers, claimer.absorbs):
+    in_pieces = [name for name, f in claimer.fusers.items() if getattr(f, "wants_pieces", False)]
+    for step in partition(trace, claimer.fusers, claimer.absorbs, in_pieces):
         if not isinstance(step, Region):
             statements.append(step)
             continue
@@ -36,15 +37,12 @@ def fuse(trace: Trace, claimer: Claimer) -> Trace:
         members = region.bound_symbols
         if not region.output and not any(m.writes or Tag.RANDOM in m.tags for m in members):
             continue
-        canonical = canonicalize_proxies(region)
-        layouts = tuple(getattr(p, "meta", None) for op in region.operators() for p in op.outputs)
-        shared = tuple(tuple(p.name for p in group) for group in canonical.shared_inputs)
-        key = executor, canonical, layouts, shared
-        if key not in compiled:
-            compiled[key] = _compile(claimer.fusers[executor], region)
+        key = executor, structure_of(region)
+        if (symbol := compiled.get(key)) is None:
+            symbol = compiled[key] = _compile(claimer.fusers[executor], region)
         statements.append(
             BoundSymbol(
-                compiled[key],
+                symbol,
                 region.inputs,
                 {},
                 region.output,

@@ -7,10 +7,12 @@ to no level: every region that needs one gets a copy, and PyTorch takes those th
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from thunderlite.fusion import pieces
 from thunderlite.ir import (
     Aliases,
     BoundSymbol,
@@ -36,7 +38,7 @@ class Region(NamedTuple):
     trace: Trace
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Node:
     position: int
     bsym: BoundSymbol
@@ -48,7 +50,7 @@ class _Node:
     level: int = 0
 
     def nbytes(self) -> int:
-        return sum(p.nbytes() for p in self.bsym.outputs if isinstance(p, TensorProxy))
+        return sum([p.nbytes() for p in self.bsym.outputs if isinstance(p, TensorProxy)])
 
 
 def _bytes_awaited(group: Collection[_Node]) -> int:
@@ -81,15 +83,17 @@ def _assign_levels(nodes: list[_Node]) -> None:
 def _components(nodes: list[_Node]) -> list[list[_Node]]:
     """The connected parts of each level, in program order."""
 
-    def neighbours(node: _Node) -> Iterable[_Node]:
-        return (n for n in (*node.needs, *node.users) if n.level == node.level)
-
     seen: set[_Node] = set()
     found = []
     for node in nodes:
         if node.kind is not None and node not in seen:
-            found.append(dependencies_first([node], neighbours))
-            seen.update(found[-1])
+            seen.add(node)
+            found.append(component := [node])
+            for member in component:
+                for n in (*member.needs, *member.users):
+                    if n.level == node.level and n not in seen:
+                        seen.add(n)
+                        component.append(n)
     return found
 
 
@@ -142,9 +146,13 @@ def _merge_neighbours(nodes: list[_Node]) -> list[list[_Node]]:
 
 class _Partition:
     def __init__(
-        self, trace: Trace, fusers: Collection[str], absorbs: Callable[[str, BoundSymbol], bool]
+        self,
+        trace: Trace,
+        fusers: Collection[str],
+        absorbs: Callable[[str, BoundSymbol], bool],
+        in_pieces: Collection[str],
     ) -> None:
-        self.trace, self.fusers, self.absorbs = trace, fusers, absorbs
+        self.trace, self.fusers, self.absorbs, self.in_pieces = trace, fusers, absorbs, in_pieces
         self.aliases = Aliases(trace)
         self.views = {p: b for b in trace.bound_symbols if _is_plain_view(b) for p in b.outputs}
         self.sizes = {p.symbol: p for p in trace.inputs if isinstance(p, NumberProxy)}
@@ -185,7 +193,7 @@ class _Partition:
         def views_for(bsym: BoundSymbol) -> Iterable[BoundSymbol]:
             return filter(wanted, (self.views[p] for p in bsym.inputs if p in self.views))
 
-        return dependencies_first(statements, views_for)
+        return dependencies_first(statements, views_for) if self.views else list(statements)
 
     def region(self, members: list[BoundSymbol]) -> Region:
         """Its outputs are filled in once it is known what the others need."""
@@ -209,11 +217,32 @@ class _Partition:
             executor, Trace("region", tuple(inputs), tuple(statements), (), shared_inputs=shared)
         )
 
+    def cut(self, group: list[_Node]) -> list[list[_Node]]:
+        if len(group) <= pieces.MAX_WHOLE or group[0].bsym.executor not in self.in_pieces:
+            return [group]
+        positions = {node: i for i, node in enumerate(group)}
+        steps = [
+            pieces.Step(
+                node.bsym.sym.name,
+                node.nbytes(),
+                max([i, *(positions.get(n, i) for n in node.users)]),
+            )
+            for node, i in positions.items()
+        ]
+        # A value larger than all that the region reads is a broadcast, which may never be stored.
+        read = self.aliases.storages({p for node in group for p in node.bsym.inputs})
+        read -= self.aliases.storages(p for node in group for p in node.bsym.outputs)
+        largest = max((p.nbytes() for p in read if isinstance(p, TensorProxy)), default=0)
+        bounds = [0, *pieces.cuts(steps, largest), len(group)]
+        return [group[start:end] for start, end in itertools.pairwise(bounds)]
+
     def steps(self) -> list[BoundSymbol | Region]:
         nodes = self.nodes()
         _assign_levels(nodes)
         _sink(nodes)
-        groups = {group[-1]: group for group in _merge_neighbours(nodes)}
+        groups = {
+            piece[-1]: piece for group in _merge_neighbours(nodes) for piece in self.cut(group)
+        }
         # A region stands where its last statement stood, unless something needs it sooner.
         leader = {node: last for last, group in groups.items() for node in group}
 
@@ -257,10 +286,14 @@ def _is_plain_view(bsym: BoundSymbol) -> bool:
 
 
 def partition(
-    trace: Trace, fusers: Collection[str], absorbs: Callable[[str, BoundSymbol], bool]
+    trace: Trace,
+    fusers: Collection[str],
+    absorbs: Callable[[str, BoundSymbol], bool],
+    in_pieces: Collection[str] = (),
 ) -> list[BoundSymbol | Region]:
     """The trace as lone statements and regions, in an order that runs.
 
     `fusers` names the fusion executors, and `absorbs` says whether one of them can take a view.
+    Those named in `in_pieces` get their long regions cut. See `pieces`.
     """
-    return _Partition(trace, fusers, absorbs).steps()
+    return _Partition(trace, fusers, absorbs, in_pieces).steps()

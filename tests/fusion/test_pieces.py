@@ -1,0 +1,95 @@
+import itertools
+
+import pytest
+import torch
+
+import thunderlite
+from tests.support import fusions
+from tests.triton_executor.checking import check
+from thunderlite.extend import FusionExecutor
+from thunderlite.fusion.pieces import MAX_WHOLE, Step, cuts
+
+
+def lengths(fn, *args, executor="triton"):
+    """The length of each region, and how many of the regions were compiled."""
+    jitted = thunderlite.jit(fn, executors=[executor], fullgraph=True)
+    torch.testing.assert_close(jitted(*args), fn(*args))
+    found = fusions(jitted)
+    return [len(b.subsymbols) for b in found], len({b.sym for b in found})
+
+
+@pytest.mark.parametrize("period", [1, 4, 7, 23, 61])
+def test_a_loop_is_cut_at_one_point_of_its_body(period):
+    found = cuts([Step(f"op{i % period}", 4, min(i + 1, 2999)) for i in range(3000)], 4)
+    assert len({i % period for i in found}) == 1
+    assert len({b - a for a, b in itertools.pairwise(found)}) == 1
+
+
+def test_a_cut_goes_where_the_least_crosses():
+    steps = [Step("op", 4 if i % 50 == 7 else 8, min(i + 1, 999)) for i in range(1000)]
+    assert {i % 50 for i in cuts(steps, 8)} == {8}
+
+
+def test_no_cut_where_many_values_cross():
+    steps = [Step("op", 4, min(i + 20, 399) if i < 399 else i) for i in range(600)]
+    assert cuts(steps, 4)[0] == 400
+
+
+def test_equal_pieces_are_compiled_once(device):
+    def fn(x, y):
+        for _ in range(200):
+            x = ((x * y + 0.5).abs() - y).clamp(-2, 2)
+        return x
+
+    found, compiled = lengths(fn, *torch.rand(2, 8, device=device))
+    assert sum(found) == 1000 and max(found) <= MAX_WHOLE and compiled <= 3
+
+
+def test_pieces_that_differ_in_a_number_are_kept_apart(device):
+    def fn(x):
+        for i in range(700):
+            x = x + (1 if i == 400 else 2)
+        return x
+
+    check(fn, torch.arange(8, device=device), exact=True)
+
+
+def test_a_broadcast_is_not_stored_for_a_cut(device):
+    def fn(x):
+        pairs, total = x[:, None] - x, 0
+        for i in range(100):
+            total = total + (pairs * i).sum(1)
+        return total
+
+    (length,), _ = lengths(fn, torch.arange(8, device=device))
+    assert length > MAX_WHOLE
+
+
+def test_views_and_writes_across_pieces(device):
+    def fn(x, y, z):
+        row, kept = y[1], []
+        for i in range(100):
+            x = (x.t() + row) % 7
+            z.add_(x)
+            if i % 30 == 0:
+                kept.append(x)
+        y.mul_(x)
+        return kept
+
+    check(fn, *torch.randint(9, (3, 4, 4), device=device), exact=True)
+
+
+def test_other_executors_get_whole_regions():
+    class Whole(FusionExecutor):
+        def can_fuse(self, bsym):
+            return True
+
+        def compile(self, region):
+            return region.python_callable()
+
+    def fn(x):
+        for _ in range(400):
+            x = x + 1
+        return x
+
+    assert lengths(fn, torch.zeros(3), executor=Whole("whole")) == ([400], 1)
