@@ -21,6 +21,7 @@ from thunderlite.transforms import (
 from thunderlite.transforms.base import apply_post_optimization, apply_pre_prologue
 from thunderlite.transforms.free_early import free_early
 from thunderlite.transforms.functionalize import functionalize
+from thunderlite.transforms.seeded_random import seed_random_operators
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ def compile_traces(
     run(remove_context_manager_prims)
     run(functionalize, claimer.is_fused, claimer.is_replaced)
     run(cse)
+    run(seed_random_operators, claimer.is_fused, claimer.is_replaced)
     run(dce)
     run(claim, claimer)
     run(dce)

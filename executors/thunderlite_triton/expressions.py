@@ -30,13 +30,19 @@ INFIX = {
     **{"bitwise_left_shift": "<<", "bitwise_right_shift": ">>"},
 }
 
-# Functions that a kernel's source includes if it uses them.
+# Functions that a kernel's source includes if it uses them: their parameters, and then their lines.
 HELPERS = {
-    "maximum": "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "minimum": "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "multiply": "return a * b",
-    "floor_div": "return tl.where(a < 0, a - b + 1, a) // b",
-    "floor_mod": "return (a % b + b) % b",
+    "maximum": ("a, b", "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
+    "minimum": ("a, b", "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
+    "multiply": ("a, b", "return a * b"),
+    "floor_div": ("a, b", "return tl.where(a < 0, a - b + 1, a) // b"),
+    "floor_mod": ("a, b", "return (a % b + b) % b"),
+    "philox_word": (
+        "seed, low, high, stream, word",
+        "a, b, c, d = tl.philox(seed, low, high, stream, 0)",
+        "even, odd = tl.where(word < 2, a, c), tl.where(word < 2, b, d)",
+        "return tl.where(word & 1 == 0, even, odd).to(tl.int64)",
+    ),
 }
 
 

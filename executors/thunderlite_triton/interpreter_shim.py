@@ -16,6 +16,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from thunderlite.ops import prims
 from thunderlite_triton import compiler
 
 # The interpreter keeps its state in globals.
@@ -97,6 +98,15 @@ def _mended_binary(original: Callable[..., Any]) -> Callable[..., Any]:
     return binary
 
 
+def _philox(*args: Any) -> list[Any]:
+    """Triton's own has the same results, but takes the interpreter over a hundred steps."""
+    blocks = [x.shape for x in args if isinstance(x, tl.tensor) and x.type.is_block()]
+    arrays = (np.asarray(x.handle.data if isinstance(x, tl.tensor) else x) for x in args)
+    words = prims.philox(*np.broadcast_arrays(*(a.astype(np.int64) for a in arrays)))
+    like = tl.block_type(tl.uint32, list(words[0].shape)) if blocks else tl.uint32
+    return [_tensor(word.astype(np.uint32), like) for word in words]
+
+
 def _assert(self: Any, condition: Any, message: str) -> None:
     if not condition.data.all():
         raise IndexOutOfRange(message)
@@ -109,6 +119,7 @@ def _mended() -> Iterator[None]:
         (kind, "cast_impl", _mended_cast(kind.cast_impl)),
         (kind, "binary_op", _mended_binary(kind.binary_op)),
         (kind, "create_assert", _assert),
+        (tl, "philox", _philox),
         (interpreter.ReduceOps, "apply_impl", _mended_reduce(interpreter.ReduceOps.apply_impl)),
         (
             builder,

@@ -34,7 +34,9 @@ class PrintedKernel(NamedTuple):
 
 
 def _name(origins: Iterable[str]) -> str:
-    parts = list(dict.fromkeys(name.strip("_").removeprefix("native_") for name in origins))
+    parts = list(
+        dict.fromkeys(re.sub("^(native|seeded)_", "", name.strip("_")) for name in origins)
+    )
     telling = [part for part in parts if part not in _DULL_NAMES] or parts or ["copy"]
     return "_".join(["triton", *telling[:_MAX_NAME_PARTS]])
 
@@ -174,6 +176,8 @@ class _Printer:
                 return f"tl.load({address}{', ' * bool(mask)}{mask})"
             if n.op == "position":
                 return f"({self.index(n.index)}).to(tl.int64)"
+            if n.op == "random":
+                return self.random(n, n.index)
             return f"{self.index(Index(n.index.terms))} < {self.number(-n.index.constant)}"
         if n.op == "convert":
             return expressions.convert(self.value(n.args[0]), n.args[0].dtype, n.dtype)
@@ -193,6 +197,18 @@ class _Printer:
             for x in n.args
         ]
         return expressions.elementwise(n.op, n.dtype, args)
+
+    def random(self, n: Node, position: Index) -> str:
+        """Triton sees that four neighbours in a thread share a counter, and runs Philox once."""
+
+        def tensor(index: Index) -> str:
+            text, dtype = self.index(index), expressions.type_name(self.index_type)
+            return f"({text})" if index.terms else f"(tl.full([], 0, {dtype}) + {text})"
+
+        group = tensor(position // 4)
+        high = f"({group} >> 32).to(tl.int32)" if self.index_type == torch.int64 else "0"
+        counter = f"{group}.to(tl.int32), {high}, {n.data}"
+        return f"philox_word({self.value(n.args[0])}, {counter}, {tensor(position)} & 3)"
 
     def checked(self, n: Node) -> str:
         position = self.value(n.args[0])
@@ -332,8 +348,8 @@ def print_kernel(nest: LoopNest) -> PrintedKernel:
     if "libdevice." in body:
         imports += "\nfrom triton.language.extra import libdevice"
     helpers = [
-        f"@triton.jit\ndef {helper}(a, b):\n    {text}"
-        for helper, text in expressions.HELPERS.items()
+        f"@triton.jit\ndef {helper}({names}):\n    " + "\n    ".join(lines)
+        for helper, (names, *lines) in expressions.HELPERS.items()
         if re.search(rf"(?<![.\w]){helper}\b", body)
     ]
     kernel = f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}\n"

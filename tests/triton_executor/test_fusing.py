@@ -174,7 +174,7 @@ def test_empty_tensors(randn):
     [
         (lambda x: x.to(torch.complex64), "_to_copy"),
         (lambda x: x.to(torch.float8_e5m2), "_to_copy"),
-        (lambda x: torch.rand_like(x), "rand_like"),
+        (lambda x: torch.randint_like(x, 5), "randint_like"),
         (lambda x: x.cumsum(0), "cumsum"),
     ],
 )

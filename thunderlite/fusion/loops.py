@@ -6,6 +6,7 @@ Besides the elementwise prims, by name, `Node.op` is one of:
     number     `data`, a run-time number, as int64 or float64
     position   `index` as an int64 value
     negative   whether `index < 0`
+    random     element `index` of the prim `random_bits`, for the seed `args[0]` and stream `data`
     convert    `args[0]` in this node's dtype
     load       element `index` of the buffer `data`; any value where the optional `args[0]` is false
     check      `args[0]`, which must be from 0 to `data - 1` where the optional `args[1]` is true;

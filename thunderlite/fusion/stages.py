@@ -160,6 +160,9 @@ class Stages:
             return _number(args[1], result.dtype)
         if name == "iota":
             return node("position", torch.int64, index=Index.of(axes(result.shape)[0]))
+        if name == "random_bits":
+            position = flatten([Index.of(var) for var in axes(result.shape)], result.shape)
+            return node("random", result.dtype, operands[0], index=position, data=args[1])
         if name == "cat":
             return views.cat(operands, [x.shape for x in args[0]], args[1], result.shape)
         if name in ("index", "gather"):

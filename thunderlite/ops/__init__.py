@@ -7,6 +7,7 @@ from thunderlite.ops import (  # noqa: F401 (importing a family registers its lo
     norms,
     pointwise,
     prims,
+    random,
     reductions,
     shapes,
 )

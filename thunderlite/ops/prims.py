@@ -155,6 +155,36 @@ clone = _prim("clone", _clone, _same)
 copy_ = _prim("copy_", Tensor.copy_, _same, written=(0,))
 
 
+def philox(seed: Any, *counter: Any) -> tuple[Any, ...]:
+    """Philox4x32-10 on int64 arrays, with four words of counter from the lowest up."""
+    mask = 0xFFFFFFFF
+    a, b, c, d = (word & mask for word in counter)
+    for step in range(10):
+        # The products wrap around, which keeps their bits.
+        p, q = a * 0xD2511F53, c * 0xCD9E8D57
+        a = ((q >> 32) ^ b ^ (seed + step * 0x9E3779B9)) & mask
+        c = ((p >> 32) ^ d ^ ((seed >> 32) + step * 0xBB67AE85)) & mask
+        b, d = q & mask, p & mask
+    return a, b, c, d
+
+
+def _random_bits(seed: Tensor, stream: int, shape: Shape) -> Tensor:
+    count = math.prod(shape)
+    group = torch.arange(-(-count // 4), device=seed.device)
+    words = philox(seed, group, group >> 32, torch.full_like(group, stream), 0)
+    return torch.stack(words, 1).flatten()[:count].view(shape)
+
+
+def _random_bits_meta(seed: Any, stream: int, shape: Shape) -> tuple[Shape, torch.dtype]:
+    require(seed.dtype == torch.int64 and seed.ndim == 0)
+    return shape, torch.int64
+
+
+# Numbers below 2**32, and a pure function. Element `i`, in row-major order, is word `i % 4` of
+# Philox4x32-10 with the key `seed` and the counter `i // 4 + stream * 2**64`.
+random_bits = _prim("random_bits", _random_bits, _random_bits_meta)
+
+
 # Views
 
 _VIEW = frozenset({Tag.VIEW})
