@@ -21,8 +21,15 @@ def lengths(fn, *args, executor="triton"):
 @pytest.mark.parametrize("period", [1, 4, 7, 23, 61])
 def test_a_loop_is_cut_at_one_point_of_its_body(period):
     found = cuts([Step(f"op{i % period}", 4, min(i + 1, 2999)) for i in range(3000)], 4)
-    assert len({i % period for i in found}) == 1
-    assert len({b - a for a, b in itertools.pairwise(found)}) == 1
+    assert {i % period for i in found} == {0}
+    # Only the last cut may come early, to leave enough for a piece.
+    assert len({b - a for a, b in itertools.pairwise([0, *found[:-1]])}) == 1
+
+
+def test_a_loop_that_follows_other_work_is_cut_evenly():
+    names = [f"other{i}" for i in range(50)] + [f"op{i % 7}" for i in range(2000)]
+    found = cuts([Step(name, 4, min(i + 1, 2049)) for i, name in enumerate(names)], 4)
+    assert len(found) > 10 and len({i % 7 for i in found}) == 1
 
 
 def test_a_cut_goes_where_the_least_crosses():

@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 # A region up to this long stays whole.
 MAX_WHOLE = 256
-# The length of a piece, where the flow of data allows. Storing and loading a few values costs
-# little next to this much work, and a kernel of twice the length takes twice as long to compile.
-_SHORTEST, _LONGEST = 96, 160
-_SHORTEST_LAST = 32
+# The length of a piece, where the flow of data allows. Storing and loading a few values takes
+# about as long as 128 instructions, so a longer kernel gains little, and is slower to compile.
+_SHORTEST, _LONGEST = 64, 128
 # How many values may cross a cut.
 _MAX_CROSSING = 4
-# How many statements tell one point of a loop's body from another.
+# How many statements tell one point of a loop's body from another. No last piece is shorter.
 _CONTEXT = 32
 
 
@@ -46,14 +45,17 @@ def cuts(steps: Sequence[Step], max_bytes: int) -> list[int]:
     crossing = list(itertools.accumulate(totals))
     names = [step.name for step in steps]
     found: list[int] = []
-    start = 0
+    start, last = 0, len(steps) - _CONTEXT
+
+    def rank(i: int) -> tuple[int, bool, list[str], int]:
+        following = names[i : i + _CONTEXT]
+        return crossing[i], following != names[start : start + _CONTEXT], following, -i
+
     while len(steps) - start > _LONGEST:
-        window = [i for i in range(start + _SHORTEST, start + _LONGEST + 1) if is_narrow[i]]
-        if window:
-            start = min(window, key=lambda i: (crossing[i], names[max(i - _CONTEXT, 0) : i], -i))
-        else:
-            # Nothing crosses the end, so the search stops there at the latest.
-            start = is_narrow.index(True, start + _LONGEST)
-        if len(steps) - start >= _SHORTEST_LAST:
-            found.append(start)
+        places = (i for i in range(start + _SHORTEST, last + 1) if is_narrow[i])
+        if (first := next(places, None)) is None:
+            break
+        window = range(first, min(start + _LONGEST, last) + 1)
+        start = min((i for i in window if is_narrow[i]), key=rank, default=first)
+        found.append(start)
     return found

@@ -99,7 +99,11 @@ def _components(nodes: list[_Node]) -> list[list[_Node]]:
 
 def _sink(nodes: list[_Node]) -> None:
     """Delay work that makes more than it holds, such as a cast of a weight, until it is used."""
-    for component in sorted(_components(nodes), key=lambda c: -c[0].level):
+    # Nothing comes after the last level.
+    last = max((node.level for node in nodes), default=0)
+    for component in sorted(
+        _components([n for n in nodes if n.level < last]), key=lambda c: -c[0].level
+    ):
         members = set(component)
         limits = [
             user.level - (not soft)
@@ -115,6 +119,8 @@ def _sink(nodes: list[_Node]) -> None:
 def _merge_neighbours(nodes: list[_Node]) -> list[list[_Node]]:
     """Join components that follow one another by level, unless a library call lies between them."""
     components = sorted(_components(nodes), key=lambda c: c[0].level)
+    if len(components) == 1:
+        return [sorted(components[0], key=lambda node: node.position)]
     # Sets of components as bits: all that a node depends on, and those that it can't be fused with.
     ancestors: dict[_Node, tuple[int, int]] = {}
     bits = {node: 1 << i for i, component in enumerate(components) for node in component}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from thunderlite.ir import trees
@@ -87,14 +88,14 @@ class BoundSymbol:
 
     def replace(self, **changes: Any) -> BoundSymbol:
         if not changes.keys() <= _NOTES:
-            return replace(self, **changes)
+            return BoundSymbol(**dict(zip(_FIELDS, _get_fields(self)), **changes))
         # Nothing that is cached depends on these, so the copy keeps it all.
         copy = object.__new__(type(self))
         copy.__dict__.update(self.__dict__, **changes)
         return copy
 
     def tagged(self, *tags: Tag) -> BoundSymbol:
-        return replace(self, own_tags=self.own_tags.union(tags))
+        return self.replace(own_tags=self.own_tags.union(tags))
 
     @functools.cached_property
     def is_composite(self) -> bool:
@@ -154,8 +155,7 @@ class BoundSymbol:
     def flattened(self) -> tuple[BoundSymbol, ...]:
         """Its subsymbols, ready to stand in its place."""
         return tuple(
-            replace(
-                sub,
+            sub.replace(
                 source=self.source,
                 own_tags=sub.own_tags | self.own_tags,
                 grad_enabled=self.grad_enabled,
@@ -172,10 +172,15 @@ class BoundSymbol:
         if untouched and subsymbols == self.subsymbols:
             return self
         args, kwargs, output = trees.substitute((self.args, self.kwargs, self.output), swaps)
-        return replace(self, args=args, kwargs=kwargs, output=output, subsymbols=subsymbols)
+        return self.replace(args=args, kwargs=kwargs, output=output, subsymbols=subsymbols)
 
     def __repr__(self) -> str:
         return f"<{list(self.outputs)} = {self.sym.path or self.sym.name}{list(self.inputs)}>"
+
+
+# `dataclasses.replace` looks the fields up on each call, which doubles the cost of a copy.
+_FIELDS = tuple(f.name for f in fields(BoundSymbol))
+_get_fields = operator.attrgetter(*_FIELDS)
 
 
 @functools.cache
