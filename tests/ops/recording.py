@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunderlite.ir import Namer, TensorMeta, TensorProxy, Trace, trees
-from thunderlite.ops.operators import bind_operator
+from thunderlite.ops.operators import bind_operator, operator_symbol
 
 
 class Recorder(TorchDispatchMode):
@@ -34,7 +34,7 @@ class Recorder(TorchDispatchMode):
 
     def add(self, op, args, kwargs, result):
         args, kwargs = trees.map_leaves(self.proxy, (args, kwargs))
-        in_place = op is torch.ops.aten.copy_.default
+        in_place = operator_symbol(op).written == (0,)
         output = trees.map_leaves(self.proxy if in_place else self._new, result)
         self.statements.append(bind_operator(op, *args, output=output, **kwargs))
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.ops.recording import Recorder, record
 from thunderlite import ops
+from thunderlite.ir import trees
 from thunderlite_triton import executor
 
 aten = torch.ops.aten
@@ -17,7 +18,7 @@ def run_as(op, args, results):
     recorder.add(op, args, {}, results)
     assert executor.can_fuse(recorder.statements[0])
     compiled = executor.compile(recorder.region(results))
-    torch.testing.assert_close(compiled.fn(*recorder.inputs.values()), results)
+    torch.testing.assert_close(compiled.fn(*recorder.inputs.values()), trees.leaves(results))
     return compiled.kernels
 
 

@@ -1,15 +1,21 @@
 """The prims, and the lowerings of ATen operators to them. Provisional: see docs/kernels.md."""
 
 from thunderlite.ops import (  # noqa: F401 (importing a family registers its lowerings)
+    activation_gradients,
     activations,
+    batch_norms,
     factories,
     indexing,
+    losses,
+    norm_gradients,
     norms,
     pointwise,
+    pooling,
     prims,
     random,
     reductions,
     shapes,
+    slice_writes,
 )
 from thunderlite.ops.builder import Builder, Prim, Unsupported, Value
 from thunderlite.ops.lowering import has_lowering, lower, lowers

@@ -83,6 +83,26 @@ def hardshrink(x: Value, limit: Any = 0.5) -> Value:
     return prims.where(prims.abs(x) <= limit, 0, x)
 
 
+@lowers("softshrink")
+def softshrink(b: Builder, x: Value, limit: Any = 0.5) -> Value:
+    require(x.dtype.is_floating_point and type(limit) in (int, float) and limit >= 0)
+    x, limit = operand(b, x, x.dtype), operand(b, limit, x.dtype)
+    return prims.where(x > limit, x - limit, prims.where(x < -limit, x + limit, x * 0))
+
+
+def log_sigmoid(x: Value) -> Value:
+    return prims.minimum(x, 0) - prims.log1p(prims.exp(-prims.abs(x)))
+
+
+@lowers("log_sigmoid_forward")
+def log_sigmoid_forward(b: Builder, x: Value) -> tuple[Value, Value]:
+    require(x.dtype.is_floating_point)
+    x, buffer = operand(b, x, x.dtype), b.output[1]
+    # Only the CPU keeps a buffer for the backward pass.
+    kept = b.full(buffer.shape, 0, x.dtype) if 0 in buffer.shape else prims.exp(-prims.abs(x))
+    return log_sigmoid(x), kept
+
+
 @lowers("threshold")
 def threshold(b: Builder, x: Value, limit: Any, value: Any) -> Value:
     require(x.dtype in dtypes.NUMBERS)

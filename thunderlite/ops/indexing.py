@@ -19,7 +19,7 @@ def _positions(b: Builder, x: Value, indices: Value) -> Value:
     return indices.to(torch.int64)
 
 
-def _take(x: Value, dims: Sequence[int], indices: list[Value], place: int) -> Value:
+def take(x: Value, dims: Sequence[int], indices: list[Value], place: int) -> Value:
     """Index `dims` of `x`, and put the dimensions of the indices at `place` among the others."""
     taken = prims.index(x.permute([*dims, *(d for d in range(x.ndim) if d not in dims)]), indices)
     new, kept = range(indices[0].ndim), range(indices[0].ndim, taken.ndim)
@@ -36,7 +36,7 @@ def embedding(b: Builder, table: Value, indices: Value, *_: Any) -> Value:
 def index_select(b: Builder, x: Value, dim: int, indices: Value) -> Value:
     require(x.ndim > 0 and indices.ndim <= 1)
     indices = _positions(b, x, indices).reshape(indices.shape or (1,))
-    return _take(x, [x.axis(dim)], [indices], x.axis(dim))
+    return take(x, [x.axis(dim)], [indices], x.axis(dim))
 
 
 @lowers("gather.default")
@@ -56,4 +56,4 @@ def index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
     shape, dims = broadcast_shapes([i.shape for i in given.values()]), list(given)
     wrapped = [prims.where(i < 0, i + x.shape[d], i).expand(shape) for d, i in given.items()]
     adjacent = dims[-1] - dims[0] == len(dims) - 1
-    return _take(x, dims, wrapped, dims[0] if adjacent else 0)
+    return take(x, dims, wrapped, dims[0] if adjacent else 0)

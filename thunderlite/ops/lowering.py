@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +20,8 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
     """Register a rule for ATen operators: "add" for all pure overloads, or "add.Tensor" for one.
 
     A rule takes a `Builder` and the operator's arguments, with a `Value` for each tensor. It
-    returns a value for each result, which is then converted to that result's dtype.
+    returns a value for each result, which is then converted to that result's dtype. Where the
+    operator gives None, as under an `output_mask`, the rule may return anything.
     """
 
     def register(rule: Rule) -> Rule:
@@ -75,13 +76,23 @@ def _define(builder: Builder, value: Value, output: TensorProxy, view: bool, onl
     done[-1] = done[-1].replace(output=output)
 
 
+def _needed_by(outputs: Iterable[Proxy], statements: list[BoundSymbol]) -> tuple[BoundSymbol, ...]:
+    needed, kept = set(outputs), []
+    for prim in reversed(statements):
+        if prim.output in needed or prim.sym.written or prim.sym.tags - {Tag.VIEW}:
+            needed.update(prim.inputs)
+            kept.append(prim)
+    return tuple(reversed(kept))
+
+
 def lower(bsym: BoundSymbol, namer: Namer | None = None) -> tuple[BoundSymbol, ...] | None:
     """Prims that compute an operator and define its outputs, or None if it has no lowering."""
     rule = _rule_for(bsym.sym)
     if rule is None or Tag.RANDOM in bsym.own_tags:
         return None
     output = bsym.args[0] if bsym.sym.written else bsym.output
-    outputs = list(output) if isinstance(output, list | tuple) else [output]
+    slots = list(output) if isinstance(output, list | tuple) else [output]
+    outputs = [t for t in slots if t is not None]
     if not outputs or not all(isinstance(t, TensorProxy) for t in outputs):
         return None
     builder = Builder(output, outputs[0].device, namer or Namer())
@@ -94,9 +105,11 @@ def lower(bsym: BoundSymbol, namer: Namer | None = None) -> tuple[BoundSymbol, .
             builder.bound_symbols[-1] = builder.bound_symbols[-1].replace(output=bsym.output)
         else:
             values = [result] if isinstance(result, Value) else result
-            require(len(values) == len(outputs))
-            for value, t in zip(values, outputs):
-                _define(builder, value, t, Tag.VIEW in bsym.sym.tags, len(outputs) == 1)
+            require(len(values) == len(slots))
+            for value, t in zip(values, slots):
+                if t is not None:
+                    require(value is not None)
+                    _define(builder, value, t, Tag.VIEW in bsym.sym.tags, len(outputs) == 1)
     except Unsupported:
         return None
-    return tuple(builder.bound_symbols)
+    return _needed_by(outputs, builder.bound_symbols)

@@ -15,7 +15,7 @@ from thunderlite.ops.lowering import lowers
 from thunderlite.ops.reductions import Dims, mean, reduced_dims, widened
 
 
-def _floats(x: Value) -> Value:
+def floats(x: Value) -> Value:
     require(x.dtype.is_floating_point)
     return widened(x)
 
@@ -28,23 +28,23 @@ def _softmax(x: Value, dims: Dims) -> tuple[Value, Value]:
 
 @lowers("_softmax")
 def softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
-    return _softmax(_floats(x), reduced_dims(x, dim))[0]
+    return _softmax(floats(x), reduced_dims(x, dim))[0]
 
 
 @lowers("_safe_softmax")
 def safe_softmax(b: Builder, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
-    result, peak = _softmax(_floats(x.to(b.output.dtype)), reduced_dims(x, dim))
+    result, peak = _softmax(floats(x.to(b.output.dtype)), reduced_dims(x, dim))
     return prims.where(peak.eq(-math.inf), 0, result)
 
 
 @lowers("_log_softmax")
 def log_softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
-    x, dims = _floats(x), reduced_dims(x, dim)
+    x, dims = floats(x), reduced_dims(x, dim)
     shifted = x - prims.amax(x, dims)
     return shifted - prims.log(prims.sum(prims.exp(shifted), dims))
 
 
-def _affine(x: Value, weight: Value | None, bias: Value | None, shape: Sequence[Size]) -> Value:
+def affine(x: Value, weight: Value | None, bias: Value | None, shape: Sequence[Size]) -> Value:
     if weight is not None:
         x = x * weight.to(x.dtype).reshape(shape)
     return x if bias is None else x + bias.to(x.dtype).reshape(shape)
@@ -58,13 +58,13 @@ def _standardized(x: Value, dims: Dims, eps: Any) -> tuple[Value, Value, Value]:
     return deviation * scale, center, scale
 
 
-def _trailing(x: Value, shape: Sequence[Size], *parameters: Value | None) -> Dims:
+def trailing(x: Value, shape: Sequence[Size], *parameters: Value | None) -> Dims:
     require(shape and x.shape[-len(shape) :] == tuple(shape))
     require(all(p is None or p.shape == tuple(shape) for p in parameters))
     return tuple(range(x.ndim - len(shape), x.ndim))
 
 
-def _per_channel(x: Value, *parameters: Value | None) -> tuple[Size, ...]:
+def per_channel(x: Value, *parameters: Value | None) -> tuple[Size, ...]:
     require(x.ndim >= 2 and all(p is None or p.shape == x.shape[1:2] for p in parameters))
     return (x.shape[1], *[1] * (x.ndim - 2))
 
@@ -73,46 +73,26 @@ def _per_channel(x: Value, *parameters: Value | None) -> tuple[Size, ...]:
 def layer_norm(
     b: Builder, x: Value, shape: Sequence[Size], weight: Any, bias: Any, eps: Any
 ) -> tuple[Value, ...]:
-    y, center, scale = _standardized(_floats(x), _trailing(x, shape, weight, bias), eps)
-    return _affine(y, weight, bias, shape), center, scale
+    y, center, scale = _standardized(floats(x), trailing(x, shape, weight, bias), eps)
+    return affine(y, weight, bias, shape), center, scale
 
 
 @lowers("_fused_rms_norm")
 def rms_norm(
     b: Builder, x: Value, shape: Sequence[Size], weight: Any = None, eps: Any = None
 ) -> tuple[Value, ...]:
-    x = _floats(x)
+    x = floats(x)
     eps = torch.finfo(x.dtype).eps if eps is None else eps
-    scale = prims.rsqrt(mean(x * x, _trailing(x, shape, weight)) + eps)
+    scale = prims.rsqrt(mean(x * x, trailing(x, shape, weight)) + eps)
     require(sizes.numel(scale.shape) == b.output[1].numel())
-    return _affine(x * scale, weight, None, shape), scale.reshape(b.output[1].shape)
+    return affine(x * scale, weight, None, shape), scale.reshape(b.output[1].shape)
 
 
 @lowers("native_group_norm")
 def group_norm(b: Builder, x: Value, weight: Any, bias: Any, *rest: Any) -> tuple[Value, ...]:
     batch, channels, pixels, groups, eps = rest
     require(type(channels) is int and type(groups) is int and channels % groups == 0)
-    grouped = _floats(x).reshape((batch, groups, channels // groups, pixels))
+    grouped = floats(x).reshape((batch, groups, channels // groups, pixels))
     y, center, scale = _standardized(grouped, (2, 3), eps)
-    y = _affine(y.reshape(x.shape), weight, bias, _per_channel(x, weight, bias))
+    y = affine(y.reshape(x.shape), weight, bias, per_channel(x, weight, bias))
     return y, center.reshape((batch, groups)), scale.reshape((batch, groups))
-
-
-@lowers("_native_batch_norm_legit_no_training")
-def batch_norm_inference(
-    b: Builder, x: Value, weight: Any, bias: Any, center: Any, variance: Any, _: Any, eps: Any
-) -> list[Value]:
-    require(center is not None and variance is not None)
-    x, shape = _floats(x), _per_channel(x, weight, bias, center, variance)
-    center, scale = center.to(x.dtype), prims.rsqrt(variance.to(x.dtype) + eps)
-    y = _affine((x - center.reshape(shape)) * scale.reshape(shape), weight, bias, shape)
-    # What is saved for the backward pass is empty on some devices.
-    saved = zip(b.output[1:], (center, scale, scale))
-    return [y, *(b.full(t.shape, 0, t.dtype) if 0 in t.shape else value for t, value in saved)]
-
-
-@lowers("native_batch_norm", "cudnn_batch_norm")
-def batch_norm(b: Builder, *args: Any) -> list[Value]:
-    *tensors, training, momentum, eps = args
-    require(not training)
-    return batch_norm_inference(b, *[*tensors, momentum, eps])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
+import torch
 
 from thunderlite.ir import Size, sizes
 from thunderlite.ops import dtypes, prims
@@ -37,15 +38,43 @@ def transpose(b: Builder, x: Value, first: int = 0, second: int = -1) -> Value:
     return x.permute([swap.get(d, d) for d in range(x.ndim)])
 
 
-def _from_front(position: Size, size: Size) -> Size:
+def from_front(position: Size, size: Size) -> Size:
     if sizes.is_symbolic(position):
         require(position.is_nonnegative or position.is_negative)
         return position if position.is_nonnegative else position + size
     return position + size if position < 0 else position
 
 
-def _narrow(x: Value, dim: int, start: Size, length: Size) -> Value:
+def narrow(x: Value, dim: int, start: Size, length: Size) -> Value:
     return prims.slice(x, dim, sizes.plain(start), sizes.plain(length), 1)
+
+
+def resized(x: Value, dim: int, size: Size) -> tuple[Size, ...]:
+    return (*x.shape[:dim], sizes.plain(size), *x.shape[dim + 1 :])
+
+
+def padded(x: Value, dim: int, before: Size, after: Size, value: Any = 0) -> Value:
+    front, back = (
+        [x.builder.full(resized(x, dim, n), value, x.dtype)] if n != 0 else []
+        for n in (before, after)
+    )
+    return prims.cat([*front, x, *back], dim) if front or back else x
+
+
+def stretched(x: Value, dim: int, times: int) -> Value:
+    """Each element `times` times in a row."""
+    if times == 1:
+        return x
+    front, back = x.shape[: dim + 1], x.shape[dim + 1 :]
+    copies = x.reshape((*front, 1, *back)).expand((*front, times, *back))
+    return copies.reshape(resized(x, dim, x.shape[dim] * times))
+
+
+def positions(b: Builder, shape: Sequence[Size], dim: int) -> Value:
+    """0, 1, 2... along `dim`, ready to broadcast to `shape`. In 32 bits if those are enough."""
+    size = shape[dim]
+    counted = b.iota(size).reshape((size, *[1] * (len(shape) - dim - 1)))
+    return counted.to(torch.int32) if type(size) is int and size < 1 << 31 else counted
 
 
 @lowers("slice.Tensor")
@@ -54,7 +83,7 @@ def slice_(
 ) -> Value:
     # A start beyond the end needs no clipping, since the result is then empty.
     dim = x.axis(dim)
-    start = _from_front(0 if start is None else start, x.shape[dim])
+    start = from_front(0 if start is None else start, x.shape[dim])
     start = sizes.plain(sympy.Max(start, 0)) if sizes.is_symbolic(start) else max(start, 0)
     return prims.slice(x, dim, start, b.output.shape[dim], step)
 
@@ -62,7 +91,7 @@ def slice_(
 @lowers("select.int")
 def select(b: Builder, x: Value, dim: int, position: Size) -> Value:
     dim = x.axis(dim)
-    row = _narrow(x, dim, _from_front(position, x.shape[dim]), 1)
+    row = narrow(x, dim, from_front(position, x.shape[dim]), 1)
     return row.reshape(x.shape[:dim] + x.shape[dim + 1 :])
 
 
@@ -75,7 +104,7 @@ def unbind(b: Builder, x: Value, dim: int = 0) -> list[Value]:
 def split(b: Builder, x: Value, lengths: Any, dim: int = 0) -> list[Value]:
     dim, start, pieces = x.axis(dim), 0, []
     for piece in b.output:
-        pieces.append(_narrow(x, dim, start, piece.shape[dim]))
+        pieces.append(narrow(x, dim, start, piece.shape[dim]))
         start += piece.shape[dim]
     return pieces
 
@@ -84,7 +113,7 @@ def split(b: Builder, x: Value, lengths: Any, dim: int = 0) -> list[Value]:
 def diagonal(b: Builder, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     require(type(offset) is int)
     pair, length = (x.axis(first), x.axis(second)), b.output.shape[-1]
-    x = _narrow(_narrow(x, pair[0], max(-offset, 0), length), pair[1], max(offset, 0), length)
+    x = narrow(narrow(x, pair[0], max(-offset, 0), length), pair[1], max(offset, 0), length)
     return prims.diagonal(x.permute([*(d for d in range(x.ndim) if d not in pair), *pair]))
 
 
@@ -123,7 +152,7 @@ def roll(b: Builder, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ())
         size = x.shape[dim]
         require(type(shift) is int and type(size) is int)
         if size and (shift := shift % size):
-            ends = [_narrow(x, dim, size - shift, shift), _narrow(x, dim, 0, size - shift)]
+            ends = [narrow(x, dim, size - shift, shift), narrow(x, dim, 0, size - shift)]
             x = prims.cat(ends, dim)
     return x
 
@@ -137,14 +166,9 @@ def constant_pad(b: Builder, x: Value, padding: Sequence[Size], value: Any = 0) 
         front, back = (-p if type(p) is int and p < 0 else 0 for p in pair)
         if front or back:
             require(type(x.shape[dim]) is int and x.shape[dim] >= front + back)
-            x = _narrow(x, dim, front, x.shape[dim] - front - back)
-        before, after = (
-            [b.full((*x.shape[:dim], p, *x.shape[dim + 1 :]), value, x.dtype)]
-            if type(p) is not int or p > 0
-            else []
-            for p in pair
-        )
-        x = prims.cat([*before, x, *after], dim) if before or after else x
+            x = narrow(x, dim, front, x.shape[dim] - front - back)
+        before, after = (max(p, 0) if type(p) is int else p for p in pair)
+        x = padded(x, dim, before, after, value)
     return x
 
 

@@ -28,6 +28,7 @@ from thunderlite.ir import (
 from thunderlite.ops import metadata
 from thunderlite.ops.operators import bind_operator, out_of_place
 from thunderlite.transforms.doubtful_writes import pin_doubtful_writes
+from thunderlite.transforms.expansions import expansion, may_expand
 
 aten = torch.ops.aten
 Predicate = Callable[[BoundSymbol], bool]
@@ -63,6 +64,27 @@ def pure_steps(op: BoundSymbol, namer: Namer) -> list[BoundSymbol] | None:
         cast = TensorProxy(namer.numbered(), meta)
         steps.append(bind_operator(aten._to_copy.default, value, dtype=meta.dtype, output=cast))
     return [s.replace(source=op.source, grad_enabled=op.grad_enabled) for s in steps]
+
+
+def _expanded(trace: Trace, is_fused: Predicate, is_replaced: Predicate) -> Trace:
+    """With `_foreach` operators and batch norms spelled out, where a fuser wants the parts."""
+    if not any(map(may_expand, trace.operators())):
+        return trace
+    namer = trace.namer()
+
+    def is_wanted(op: BoundSymbol) -> bool:
+        return all(map(is_fused, pure_steps(op, Namer()) or [op]))
+
+    def expand(bsym: BoundSymbol) -> list[BoundSymbol]:
+        if not any(map(may_expand, bsym.operators())):
+            return [bsym]
+        if not bsym.is_composite:
+            return (not is_replaced(bsym) and expansion(bsym, namer, is_wanted)) or [bsym]
+        operators = list(bsym.flattened()) if bsym.executor is None else []
+        parts = [part for op in operators for part in expand(op)]
+        return [bsym] if parts == operators else parts
+
+    return trace.replace(bound_symbols=[s for bsym in trace.bound_symbols for s in expand(bsym)])
 
 
 class _Functionalizer:
@@ -210,6 +232,7 @@ def functionalize(trace: Trace, is_fused: Predicate, is_replaced: Predicate) -> 
 
     `is_replaced` says whether an operator executor gets an in-place operator as it stands.
     """
+    trace = _expanded(trace, is_fused, is_replaced)
     if not any(bsym.writes for bsym in trace.bound_symbols):
         return trace
     state = _Functionalizer(trace, is_fused, is_replaced)
