@@ -12,6 +12,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.jit import _state as _jit_state
+from torch.optim.optimizer import _get_value
 from torch.utils import _device, _python_dispatch
 
 _C: Any = torch._C
@@ -190,6 +191,10 @@ GLOBAL_MODULE_HOOKS = [(vars(torch.nn.modules.module), f"_global{name}") for nam
 # Functions that only sort out their arguments.
 PARSERS = (_C._nn._parse_to, _C._infer_size)
 LEGACY_CONSTRUCTOR = type(torch.FloatTensor)
+group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
+FUSED_OPTIMIZERS = (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_)
+# How optimizers ask for the value of a step counter.
+optimizer_number = _get_value
 
 
 def is_dynamo_bookkeeping(fn: Any) -> bool:

@@ -14,6 +14,7 @@ from thunderlite import torch_internals as internals
 from thunderlite.capture import (
     checks,
     lookasides_modes,  # noqa: F401
+    lookasides_optimizers,  # noqa: F401
     lookasides_output,  # noqa: F401
     lookasides_python,
     lookasides_tensors,  # noqa: F401

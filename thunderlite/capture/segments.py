@@ -104,6 +104,8 @@ class SegmentBuilder:
         self.written: set[Memory] = set()
         self.generators: list[Any] = []
         self.in_try = False
+        self.has_run = self._runner.finished(self.position) is not None
+        self.carried_memory = set(self._carried.values())
         self._inference_flags: set[bool] = set()
 
     def keeps_changing(self, place: Place, value: Any) -> bool:

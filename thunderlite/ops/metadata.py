@@ -17,6 +17,8 @@ from thunderlite.ops import layouts
 from thunderlite.ops.operators import operator_symbol, out_of_place
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# They work in place and return nothing. Fake tensors know only some of their overloads.
+_FUSED_OPTIMIZERS = ("_fused_adam_.", "_fused_adamw_.", "_fused_sgd_.", "_fused_adagrad_.")
 _CACHE_SIZE = 1 << 16
 _cache: dict[Any, Results] = {}
 _lock = threading.RLock()
@@ -148,6 +150,8 @@ def _ask_fake_tensors(op: Any, flat: list[Any], spec: Any, from_ir: Any) -> Resu
         view_of = next((i for i, t in tensors if internals.share_storage(t, leaf)), None)
         return TensorResult(meta_of(leaf), same_as, view_of)
 
+    if op.namespace == "aten" and op.__name__.startswith(_FUSED_OPTIMIZERS):
+        return Results((), trees.flatten(None)[1])
     fakes = [fake(leaf) for leaf in flat]
     args, kwargs = spec.unflatten(fakes)
     with warnings.catch_warnings():
