@@ -67,6 +67,8 @@ def test_forward_and_backward_match_eager(name, device):
                 for op, args, kwargs in dispatched(info, sample):
                     if (found := op.overloadpacket.__name__) not in REACHES[name]:
                         continue
+                    if found == "nll_loss2d_forward" and device == "cuda" and args[3] == 0:
+                        continue  # With no reduction, CUDA leaves the total weight unwritten.
                     try:
                         with torch.no_grad():
                             missing -= {found} if check_operator(op, args, kwargs) else set()

@@ -49,12 +49,14 @@ def _moments(x: Value) -> tuple[Value, Value]:
     of float32 numbers are exact in float64, and what cancels in their mean is less than the
     rounding of the inputs.
     """
-    dims, wide = _all_but_channels(x), x.to(torch.float64)
-    center = mean(wide, dims)
+    dims = _all_but_channels(x)
     if x.dtype == torch.float64:
-        deviation = wide - center
+        deviation = x - (center := mean(x, dims))
         return center, mean(deviation * deviation, dims)
-    return center, prims.maximum(mean(wide * wide, dims) - center * center, 0)
+    # The mean may be worked out again for each element, where a division in float64 would show.
+    wide, share = x.to(torch.float64), 1 / x.builder.full((), count(x, dims), torch.float64)
+    center = prims.sum(wide, dims) * share
+    return center, prims.maximum(prims.sum(wide * wide, dims) * share - center * center, 0)
 
 
 def _in_training(x: Value, weight: Any, bias: Any, eps: Any) -> tuple[Value, ...]:
@@ -65,8 +67,8 @@ def _in_training(x: Value, weight: Any, bias: Any, eps: Any) -> tuple[Value, ...
     spread = variance + eps
     scale = prims.where(spread.eq(0), 0, 1 / prims.sqrt(spread)).to(x.dtype)
     center = center.to(x.dtype)
-    y = affine((x - center.reshape(shape)) * scale.reshape(shape), weight, bias, shape)
-    return y, center, scale, variance
+    factor = affine(scale.reshape(shape), weight, None, shape)
+    return affine((x - center.reshape(shape)) * factor, None, bias, shape), center, scale, variance
 
 
 @lowers("_native_batch_norm_legit.no_stats")

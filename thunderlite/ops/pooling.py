@@ -25,8 +25,9 @@ from thunderlite.ops.shapes import padded, resized, stretched
 
 # Larger windows are left to PyTorch, whose kernels loop.
 _MAX_TAPS = 25
-# A tap's place in its window is one byte: the row times this, plus the column.
-_PLACES_PER_ROW = 16
+# A tap's place in its window is one byte: the row, and then this many bits for the column.
+_COLUMN_BITS = 4
+_PLACES_PER_ROW = 1 << _COLUMN_BITS
 
 
 class _Axis(NamedTuple):
@@ -112,16 +113,17 @@ def _added(terms: Iterable[Value]) -> Value:
 # Maximum
 
 
+def _taps_in_padding(b: Builder, axis: _Axis, ndim: int) -> Value:
+    outside = prims.maximum(axis.padding - _along(b, axis, ndim, axis.windows) * axis.stride, 0)
+    return outside if axis.dilation == 1 else (outside + (axis.dilation - 1)) / axis.dilation
+
+
 @lowers("max_pool2d_with_indices")
 def max_pool(b: Builder, x: Value, *settings: Any) -> tuple[Value, Value]:
     rows, columns = axes = _axes(x.shape, b.output[0].shape, *settings[:4])
     require(max(rows.kernel, columns.kernel) <= _PLACES_PER_ROW)
-    starts = [_starts(b, axis, x.ndim) for axis in axes]
     # If all is -inf, the first input wins, and never the padding.
-    row, column = (
-        prims.maximum((axis.dilation - 1 - start) / axis.dilation, 0)
-        for axis, start in zip(axes, starts)
-    )
+    row, column = (_taps_in_padding(b, axis, x.ndim) for axis in axes)
     x, winner = floats(x), row * _PLACES_PER_ROW + column
     best = b.full((), -torch.inf, x.dtype)
     for i, j in _places(rows.kernel, columns.kernel):
@@ -131,8 +133,8 @@ def max_pool(b: Builder, x: Value, *settings: Any) -> tuple[Value, Value]:
         winner = prims.where(wins, i * _PLACES_PER_ROW + j, winner)
     # The indices follow from this byte, so it is all that a backward pass needs saved.
     winner = winner.to(torch.uint8).to(torch.int32)
-    row = starts[0] + winner / _PLACES_PER_ROW * rows.dilation
-    column = starts[1] + (winner & (_PLACES_PER_ROW - 1)) * columns.dilation
+    row = _starts(b, rows, x.ndim) + prims.bitwise_right_shift(winner, _COLUMN_BITS) * rows.dilation
+    column = _starts(b, columns, x.ndim) + (winner & (_PLACES_PER_ROW - 1)) * columns.dilation
     return best, row * columns.length + column
 
 

@@ -39,8 +39,7 @@ def _placed(b: Builder, base: Value, part: Value, dim: int, start: Size, step: i
     return prims.cat([*before, part, *after], dim) if before or after else part
 
 
-@lowers("slice_scatter")
-def slice_scatter(
+def _into_slice(
     b: Builder,
     base: Value,
     part: Value,
@@ -58,6 +57,15 @@ def slice_scatter(
     return _placed(b, base, part, dim, start, step)
 
 
+@lowers("slice_scatter")
+def slice_scatter(b: Builder, base: Value, part: Value, dim: int = 0, *where: Size) -> Value:
+    # Nothing here would notice a part that doesn't fit only at run time. A gradient always fits.
+    require(base.ndim == part.ndim > 0)
+    lengths = base.shape[base.axis(dim)], part.shape[base.axis(dim)]
+    require(not any(map(sizes.is_symbolic, (*lengths, *where))))
+    return _into_slice(b, base, part, dim, *where)
+
+
 @lowers("select_scatter")
 def select_scatter(b: Builder, base: Value, part: Value, dim: int, position: Size) -> Value:
     require(base.ndim == part.ndim + 1)
@@ -71,7 +79,7 @@ def select_scatter(b: Builder, base: Value, part: Value, dim: int, position: Siz
 
 @lowers("slice_backward")
 def slice_backward(b: Builder, grad: Value, shape: Sequence[Size], *where: Size) -> Value:
-    return slice_scatter(b, b.full(shape, 0, grad.dtype), grad, *where)
+    return _into_slice(b, b.full(shape, 0, grad.dtype), grad, *where)
 
 
 @lowers("select_backward")
