@@ -56,7 +56,8 @@ class TritonExecutor(FusionExecutor):
             compiler.warm_up()
         elif kind != "cpu" or not is_interpreted():
             return False
-        key = bsym.sym, _key((bsym.args, tuple(bsym.kwargs.items()), bsym.output))
+        arguments = _key((bsym.args, tuple(bsym.kwargs.items()), bsym.output))
+        key = bsym.sym, arguments, torch.are_deterministic_algorithms_enabled()
         answer = self._lowerable.get(key)
         if answer is None:
             if len(self._lowerable) >= _MAX_REMEMBERED:

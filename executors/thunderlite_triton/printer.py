@@ -235,7 +235,7 @@ class _Printer:
         for n in loops.walk(roots, self.names.__contains__):
             if n.op == "number":
                 self.names[n] = self.number(n.data, n.dtype)
-            elif n.op == "after":
+            elif n.op in ("after", "scatter"):
                 self.names[n] = self.value(n.args[0])
             elif n.op != "constant":
                 self.names[n] = self.assign("t", self.expression(n))
@@ -255,8 +255,17 @@ class _Printer:
             self.line("tl.debug_barrier()")
         for store in stores:
             axes = store.index.vars | {self.x} | self.axes[store.value]
-            address, mask = self.address(store.buffer, store.index, axes), self.mask(axes)
-            self.line(f"tl.store({address}, {self.value(store.value)}{', ' * bool(mask)}{mask})")
+            index = (store.scatters and store.value.index) or store.index
+            parts = (
+                self.address(store.buffer, index, axes),
+                self.value(store.value),
+                self.mask(axes),
+            )
+            arguments = ", ".join(filter(None, parts))
+            if store.scatters and store.value.data:
+                self.line(f'tl.atomic_add({arguments}, sem="relaxed")')
+            else:
+                self.line(f"tl.store({arguments})")
 
     # Loops
 

@@ -13,6 +13,7 @@ Besides the elementwise prims, by name, `Node.op` is one of:
                0 where it is not in that range
     after      `args[0]`, once the checks in `args[1:]` are made
     reduce     the reduction named `data` of `args[0]` over the kernel's reduced variable
+    scatter    `args[0]`, bound for element `index` of a store's buffer, and added to it if `data`
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from thunderlite.ir import Proxy, Size, TensorMeta
 
 # Rough instruction counts. Prims that are not listed are library functions.
 _COSTS = {
-    **dict.fromkeys(("constant", "number", "convert", "after"), 0),
+    **dict.fromkeys(("constant", "number", "convert", "after", "scatter"), 0),
     **dict.fromkeys(("load", "position", "negative", "check", "reduce", "where"), 1),
     **dict.fromkeys(("abs", "neg", "add", "sub", "mul", "maximum", "minimum", "copysign"), 1),
     **dict.fromkeys(("eq", "ne", "lt", "le", "ceil", "floor", "round", "trunc"), 1),
@@ -198,13 +199,19 @@ class Store:
     index: Index
     value: Node
 
+    @property
+    def scatters(self) -> bool:
+        """Then its value says where it goes, and `index` only counts the values."""
+        return self.value.op == "scatter"
+
 
 @dataclass(frozen=True, eq=False)
 class LoopNest:
     """What one kernel does: its stores, for every `x` in any order and every `r` within an `x`.
 
     A store whose index has no `r` happens once for each `x`. Every load sees memory as it was
-    before the kernel. A buffer that is both loaded and stored is so at one index.
+    before the kernel. A buffer that is both loaded and stored is so at one index. A buffer that is
+    scattered to is not otherwise touched.
     """
 
     x: Var

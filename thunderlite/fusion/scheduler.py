@@ -36,6 +36,7 @@ class _Group:
         self.nodes = set(nodes := loops.walk(store.value for store in stores.values()))
         self.reads = self._by_storage((n.data, n.index) for n in nodes if n.op == "load")
         self.writes = self._by_storage((s.buffer, s.index) for s in stores.values())
+        self.scattered = {s.buffer for s in stores.values() if s.scatters}
         # The positions of the stages that must run before it.
         self.needs: set[int] = set()
 
@@ -69,6 +70,7 @@ class _Group:
     def absorb(self, other: _Group) -> None:
         self.stores.update(other.stores)
         self.nodes |= other.nodes
+        self.scattered |= other.scattered
         for mine, theirs in ((self.reads, other.reads), (self.writes, other.writes)):
             for storage, accesses in theirs.items():
                 mine.setdefault(storage, {}).update(accesses)
@@ -99,7 +101,7 @@ def _can_share_loops(guest: _Group, host: _Group) -> bool:
     for storage in guest.shared_with(host):
         mine, theirs = guest.accesses(storage), host.accesses(storage)
         if storage in guest.writes or storage in host.writes:
-            if len({**mine, **theirs}) > 1:
+            if len({**mine, **theirs}) > 1 or storage in guest.scattered | host.scattered:
                 return False
             saves = True
         else:
@@ -119,7 +121,8 @@ class _Scheduler:
         position = len(self.group_of)
         group = _Group(stage.x, stage.r, {position: stage.stores[0]}, self.storages)
         self.group_of.append(group)
-        group.needs.update(self._writer[s] for s in group.reads if s in self._writer)
+        inputs = (*group.reads, *group.scattered)
+        group.needs.update(self._writer[s] for s in inputs if s in self._writer)
         siblings = {i for s in group.reads for i in self._readers.get(s, [])[-_MAX_SIBLINGS:]}
         for storage in group.writes:
             group.needs.update(self._readers.get(storage, ()))

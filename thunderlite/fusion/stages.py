@@ -117,7 +117,8 @@ class Stages:
             assert isinstance(t, TensorProxy)
             value, shared = self._tensors[t].value, uses[t] > 1
             if t in self.outputs:
-                self._store(self.outputs[t], self._tensors[t])
+                if value is not self._read(self.outputs[t]):
+                    self._store(self.outputs[t], self._tensors[t])
                 self._tensors[t] = _Tensor(self._read(self.outputs[t]))
             elif not is_view and (
                 value.size > (_MAX_SHARED_SIZE if shared else _MAX_SIZE)
@@ -136,17 +137,25 @@ class Stages:
             self._bases[result] = self._bases[args[0]]
         if name in ("expand", "unfold", "index", "gather"):
             self._keep_if_repeated(args[0], result)
-        flat = (x for arg in args for x in (arg if type(arg) is list else (arg,)))
+        flat = [x for arg in args for x in (arg if type(arg) is list else (arg,))]
         operands = [self._tensors[x] for x in flat if isinstance(x, TensorProxy)]
-        origins = tuple(dict.fromkeys((*(o for x in operands for o in x.origins), *self._origin)))
+        origins = self._origins(flat)
         if 0 in result.shape:
             self._tensors[result] = _Tensor(loops.constant(0, result.dtype))
         elif name in ("sum", "prod", "amax", "amin"):
             source = _Tensor(operands[0].value, origins)
             self._tensors[result] = self._reduce(name, source, args[0].meta, args[1])
+        elif name == "scatter":
+            self._tensors[result] = self._scatter(prim)
         else:
             value = self._value(prim, [x.value for x in operands])
             self._tensors[result] = _Tensor(value, origins)
+
+    def _origins(self, args: Sequence[Any]) -> tuple[str, ...]:
+        inherited = (
+            o for x in args if isinstance(x, TensorProxy) for o in self._tensors[x].origins
+        )
+        return tuple(dict.fromkeys((*inherited, *self._origin)))
 
     def _value(self, prim: BoundSymbol, operands: list[Node]) -> Node:
         name, args, result = prim.sym.name, prim.args, prim.output
@@ -219,6 +228,28 @@ class Stages:
             before, after = sizes.hint(source.numel()), sizes.hint(result.numel())
             if after >= max(2 * before, _MIN_BROADCAST):
                 self._keep(source)
+
+    def _scatter(self, prim: BoundSymbol) -> _Tensor:
+        """One stage fills a buffer with the destination, and the next one scatters to it."""
+        (base, places, source, adds), result = prim.args, prim.output
+        buffer = self.outputs.get(result) or self._scratch(
+            result.meta, result.shape, axes(result.shape)
+        )
+        self._store(buffer, _Tensor(self._tensors[base].value, self._origins([base])))
+        every, checks, there = axes(source.shape), [], []
+        for place, size in zip(places, result.shape):
+            if type(place) is int:
+                there.append(Index.of(every[place]))
+            else:
+                checks.append(node("check", place.dtype, self._tensors[place].value, data=size))
+                there.append(Index.of(Indirect(checks[-1], size)))
+        value = node("after", source.dtype, self._tensors[source].value, *checks)
+        target = weighted_sum(zip(there, buffer.meta.strides))
+        order = coalescing.memory_order(every, coalescing.main_index(value))
+        count = flatten([Index.of(var) for var in order], [var.size for var in order])
+        store = Store(buffer, count, node("scatter", source.dtype, value, index=target, data=adds))
+        self._add_nest(store, order, self._origins([source, *places]))
+        return _Tensor(self._read(buffer))
 
     def _normalizes(self, meta: TensorMeta, dims: Sequence[int]) -> bool:
         """Whether a reduction of the operator in hand is spread back over what it reduced."""

@@ -14,6 +14,7 @@ from thunderlite.ops import (  # noqa: F401 (importing a family registers its lo
     prims,
     random,
     reductions,
+    scatters,
     shapes,
     slice_writes,
 )

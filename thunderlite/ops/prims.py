@@ -250,6 +250,32 @@ index = _prim(
 gather = _prim("gather", torch.gather, lambda x, dim, indices: (indices.shape, x.dtype))
 
 
+def _scatter(x: Tensor, places: Sequence[Tensor | int], values: Tensor, adds: bool) -> Tensor:
+    def index(place: Tensor | int, size: int) -> Tensor:
+        if isinstance(place, Tensor):
+            return place.masked_fill(place < 0, size)
+        counted = torch.arange(values.shape[place], device=x.device)
+        return counted.view(-1, *[1] * (values.ndim - place - 1))
+
+    return x.index_put(tuple(map(index, places, x.shape)), values, adds).contiguous()
+
+
+def _scatter_meta(
+    x: Any, places: Sequence[Any], values: Any, adds: bool
+) -> tuple[Shape, torch.dtype]:
+    require(x.dtype == values.dtype and (x.dtype in _ACCUMULATORS or not adds))
+    require(
+        len(places) == x.ndim and all(type(p) is int or p.shape == values.shape for p in places)
+    )
+    return x.shape, x.dtype
+
+
+# `x`, with each of `values` added to an element or put in its place, in any order. For each
+# dimension of `x`, `places` has a tensor of indices, checked as in the gathers, or else the
+# dimension of `values` along which the index counts up.
+scatter = _prim("scatter", _scatter, _scatter_meta)
+
+
 # Reductions. They keep the reduced dimensions, with size 1.
 
 

@@ -15,8 +15,8 @@ import torch
 
 from thunderlite.ir import Level, Size, Symbol, Tag
 from thunderlite.ops import dtypes, prims
-from thunderlite.ops.builder import Builder, Value, require
-from thunderlite.ops.lowering import RULES, lowers
+from thunderlite.ops.builder import Value
+from thunderlite.ops.lowering import RULES
 
 Shape = Sequence[Size]
 
@@ -100,11 +100,3 @@ DRAW_SEEDS = _operator(draw_seeds, Tag.RANDOM)
 BERNOULLI = _lowered_operator(seeded_bernoulli)
 UNIFORM = _lowered_operator(seeded_uniform)
 NORMAL = _lowered_operator(seeded_normal)
-
-
-@lowers("native_dropout_backward")
-def dropout_backward(b: Builder, grad: Value, mask: Value, scale: Any) -> Value:
-    require(grad.dtype == b.output.dtype and grad.dtype.is_floating_point)
-    require(mask.dtype == torch.bool)
-    wide = dtypes.computed_in(grad.dtype)
-    return grad.to(wide) * mask.to(wide) * scale

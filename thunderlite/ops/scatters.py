@@ -1,0 +1,131 @@
+"""Lowerings of scatters: a copy of the destination, and then stores or atomic adds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunderlite.ir import Size, sizes
+from thunderlite.ops import dtypes, prims
+from thunderlite.ops.builder import Builder, Value, broadcast_shapes, require
+from thunderlite.ops.lowering import lowers
+from thunderlite.ops.pointwise import operand
+from thunderlite.ops.reductions import widened
+
+# About what a GPU moves in the time of the launches that PyTorch's kernels need besides ours.
+_LAUNCH_BYTES = 8 << 20
+
+
+def _positions(x: Value, indices: Value) -> Value:
+    # With nothing to write, no kernel would run to find a bad index.
+    require(0 not in x.shape and 0 not in indices.shape)
+    require(indices.dtype in (torch.int32, torch.int64))
+    return indices.to(torch.int64)
+
+
+def _scatter(b: Builder, x: Value, places: list[Value | int], values: Value, adds: bool) -> Value:
+    if adds:
+        require(x.dtype != torch.bool)
+        # Atomic adds come in any order, which shows in floats.
+        require(not (x.dtype.is_floating_point and torch.are_deterministic_algorithms_enabled()))
+        x, values = widened(x), widened(values)
+    if x.dtype != b.output.dtype or b.output.strides != sizes.contiguous_strides(x.shape):
+        # The result passes through a buffer. What is saved is the values' way to memory and back.
+        extra = 2 * sizes.hint(b.output.numel()) * x.dtype.itemsize
+        saved = 2 * sizes.hint(sizes.numel(values.shape)) * b.output.dtype.itemsize
+        require(extra <= saved + _LAUNCH_BYTES)
+    places = [p if isinstance(p, int) else p.expand(values.shape) for p in places]
+    return prims.scatter(x, places, values, adds)
+
+
+def _along(b: Builder, x: Value, dim: int, indices: Value, values: Value, adds: bool) -> Value:
+    """`values` and `x` have the same dimensions, and `indices` broadcasts to `values`."""
+    if values.shape != (*x.shape[:dim], 1, *x.shape[dim + 1 :]):
+        places = [indices if d == dim else d for d in range(x.ndim)]
+        return _scatter(b, x, places, values, adds)
+    # One element a row, as in a one-hot code, is pointwise work. Looking an index up checks it.
+    counted = b.iota(x.shape[dim])
+    columns = counted.reshape([n if d == dim else 1 for d, n in enumerate(x.shape)])
+    is_hit = columns.eq(prims.index(counted, [indices]))
+    if adds:
+        require(x.dtype != torch.bool)
+        values = (widened(x) + widened(values)).to(x.dtype)
+    return prims.where(is_hit, values, x)
+
+
+@lowers("embedding_dense_backward")
+def embedding_backward(
+    b: Builder, grad: Value, indices: Value, rows: Size, padding: Size, by_frequency: bool
+) -> Value:
+    require(not by_frequency and type(padding) is int and grad.shape[:-1] == indices.shape)
+    require(grad.dtype.is_floating_point)
+    table = b.full(b.output.shape, 0, grad.dtype)
+    indices = _positions(table, indices).reshape((*indices.shape, 1))
+    if padding != -1:
+        grad = prims.where(indices.eq(padding), 0, grad)
+    return _scatter(b, table, [indices, grad.ndim - 1], grad, adds=True)
+
+
+@lowers("index_add.default")
+def index_add(
+    b: Builder, x: Value, dim: int, indices: Value, source: Value, alpha: Any = 1
+) -> Value:
+    require(x.ndim == source.ndim > 0 and indices.ndim <= 1 and source.dtype == x.dtype)
+    dim, count = x.axis(dim), sizes.numel(indices.shape)
+    require(source.shape == (*x.shape[:dim], count, *x.shape[dim + 1 :]))
+    if not (type(alpha) is int and alpha == 1):
+        require(x.dtype.is_floating_point or dtypes.number_type(alpha) is int)
+        source = (operand(b, source, x.dtype) * operand(b, alpha, x.dtype)).to(x.dtype)
+    indices = _positions(x, indices).reshape([count if d == dim else 1 for d in range(x.ndim)])
+    return _along(b, x, dim, indices, source, adds=True)
+
+
+def _fits(need: Size, have: Size) -> bool:
+    return need == have or (type(need) is type(have) is int and need < have)
+
+
+def _by_element(b: Builder, x: Value, dim: int, indices: Value, source: Any, adds: bool) -> Value:
+    """Each element has an index of its own. `x` and a tensor `source` may have more elements."""
+    x, indices = (t.reshape(t.shape or (1,)) for t in (x, indices))
+    dim, indices = x.axis(dim), _positions(x, indices)
+    require(x.ndim == indices.ndim)
+    require(all(d == dim or _fits(n, x.shape[d]) for d, n in enumerate(indices.shape)))
+    if isinstance(source, Value):
+        values = source.reshape(source.shape or (1,))
+        require(values.dtype == x.dtype and values.ndim == x.ndim)
+        for d, size in enumerate(indices.shape):
+            require(_fits(size, values.shape[d]))
+            values = values if size == values.shape[d] else prims.slice(values, d, 0, size, 1)
+        # Of several values for one element, the last wins on some devices.
+        require(adds or indices.shape[dim] == 1)
+    else:
+        require(dtypes.fits(source, x.dtype))
+        values = b.full(indices.shape, source, x.dtype)
+    return _along(b, x, dim, indices, values, adds).reshape(b.output.shape)
+
+
+lowers("scatter_add.default")(functools.partial(_by_element, adds=True))
+lowers("scatter.src", "scatter.value")(functools.partial(_by_element, adds=False))
+
+
+@lowers("index_put.default")
+def index_put(
+    b: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+) -> Value:
+    # Without `accumulate`, the last of equal indices wins on some devices.
+    given = {d: _positions(x, i) for d, i in enumerate(indices) if i is not None}
+    require(accumulate and given and len(indices) <= x.ndim and values.dtype == x.dtype)
+    common, dims = broadcast_shapes([i.shape for i in given.values()]), list(given)
+    # The dimensions of the indices stand where those indexed did, if those are neighbours.
+    start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    kept = [d for d in range(x.ndim) if d not in given]
+    before, after = ([x.shape[d] for d in part] for part in (kept[:start], kept[start:]))
+    places: dict[int, Value | int] = {d: i + len(common) * (i >= start) for i, d in enumerate(kept)}
+    for d, i in given.items():
+        wrapped = prims.where(i < 0, i + x.shape[d], i)
+        places[d] = wrapped.reshape((*i.shape, *[1] * len(after)))
+    values = values.expand((*before, *common, *after))
+    return _scatter(b, x, [places[d] for d in range(x.ndim)], values, adds=True)
