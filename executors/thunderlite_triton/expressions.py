@@ -34,6 +34,7 @@ INFIX = {
 HELPERS = {
     "maximum": ("a, b", "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
     "minimum": ("a, b", "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
+    "clamp": ("a, limit", "return tl.minimum(tl.maximum(a, -limit), limit)"),
     "multiply": ("a, b", "return a * b"),
     "floor_div": ("a, b", "return tl.where(a < 0, a - b + 1, a) // b"),
     "floor_mod": ("a, b", "return (a % b + b) % b"),
@@ -108,8 +109,22 @@ def combine(reduction: str, dtype: torch.dtype, a: str, b: str) -> str:
     return elementwise(op, dtype, (a, b))
 
 
+def online_step(dtype: torch.dtype, total: str, peak: str, values: str) -> list[str]:
+    """Take a block into a maximum, and into a sum of exponentials that is relative to it.
+
+    `tl.exp` is less exact than libdevice's only for terms that are too small to count.
+    """
+    finite = f"clamp({peak}, {constant(torch.finfo(dtype).max, dtype)})"
+    return [
+        f"old = {finite}",
+        f"{peak} = maximum({peak}, {reduce('amax', values)})",
+        f"new = {finite}",
+        f"{total} = {total} * tl.exp(old - new) + tl.exp({values} - new)",
+    ]
+
+
 def reduce(reduction: str, text: str) -> str:
-    if reduction == "sum":
+    if reduction in ("sum", "exp_sum"):
         return f"tl.sum({text}, 1, keep_dims=True)"
     # `tl.max` and `tl.min` drop NaN.
     helper = {"prod": "multiply", "amax": "maximum", "amin": "minimum"}[reduction]

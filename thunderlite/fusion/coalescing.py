@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from thunderlite.fusion.index import Digit, Index, Var
-from thunderlite.fusion.loops import LoopNest, Node, loads_in
+from thunderlite.fusion.loops import Buffer, LoopNest, Node, loads_in
+from thunderlite.fusion.proofs import quotient
 from thunderlite.ir import sizes
 
 # About as many blocks as keep a large GPU busy, and the outputs of a block that reduces columns.
 _BLOCKS = 1024
 _COLUMNS_PER_BLOCK = 64
+# From here on, the last block of a row wastes little.
+_LONG_ROW = 8192
 
 
 def _extent(variables: Iterable[Var]) -> int:
@@ -42,7 +46,7 @@ def reduces_columns(nest: LoopNest) -> bool:
     votes = sum(
         buffer.meta.dtype.itemsize * (1 if _is_columnwise(index, nest.x, nest.r) else -1)
         for buffer, index in nest.accesses
-        if len(index.vars) == 2
+        if index.stride(nest.x) and index.stride(nest.r)
     )
     return votes > 0
 
@@ -54,7 +58,7 @@ def split_count(kept: Sequence[Var], reduced: Sequence[Var], index: Index) -> in
         blocks = -(-outputs // _COLUMNS_PER_BLOCK)
         if blocks >= _BLOCKS // 2 or length < 2048 or length * outputs < 1 << 17:
             return 1
-        wanted = min(_BLOCKS * _COLUMNS_PER_BLOCK // outputs, length // 128)
+        wanted = min(2 * _BLOCKS * _COLUMNS_PER_BLOCK // outputs, length // 128)
     elif outputs >= _BLOCKS // 8 or length <= 32768:
         return 1
     else:
@@ -75,3 +79,42 @@ def transposed_width(nest: LoopNest) -> int | None:
                 if type(width) is int and width > 1 and nest.x.size % width == 0:
                     return width
     return None
+
+
+def row_width(nest: LoopNest) -> int | None:
+    """The length of a pointwise kernel's rows, if they are long and it loads one value for each."""
+    for _, index in nest.accesses:
+        digits = [a for a in index.terms if isinstance(a, Digit) and a.base == Index.of(nest.x)]
+        if digits and len(digits) == len(index.terms):
+            width = min((digit.divisor for digit in digits), key=sizes.hint)
+            if type(width) is int and width >= _LONG_ROW and quotient(nest.x.size, width):
+                return width
+    return None
+
+
+class Rows(NamedTuple):
+    """Where a row starts in its buffer, and how many of its elements make up a wide access."""
+
+    start: Index
+    unit: int
+
+
+def row_start(index: Index, r: Var) -> Index | None:
+    """What is left of an index without `r`, if `r` steps through neighbouring elements."""
+    start = index + Index.of(r) * -1
+    return None if r in start.vars or start.nodes else start
+
+
+def is_multiple(index: Index, unit: int) -> bool:
+    return all(quotient(c, unit) is not None for c in (index.constant, *index.terms.values()))
+
+
+def unaligned_rows(accesses: Iterable[tuple[Buffer, Index]], r: Var) -> Rows | None:
+    """The rows that move the most bytes, if they don't start and end at multiples of 16 bytes."""
+    starts = ((buffer.meta.dtype.itemsize, row_start(index, r)) for buffer, index in accesses)
+    rows = [(itemsize, start) for itemsize, start in starts if start is not None]
+    if not rows:
+        return None
+    _, main = max(rows, key=lambda row: (bool(row[1].vars), row[0]))
+    unit = 16 // min(itemsize for itemsize, _ in rows)
+    return None if is_multiple(main, unit) and r.size % unit == 0 else Rows(main, unit)

@@ -28,7 +28,7 @@ from typing import Any
 import torch
 
 from thunderlite.fusion.index import Index, Var
-from thunderlite.ir import Proxy, Size, TensorMeta
+from thunderlite.ir import NumberProxy, Proxy, Size, TensorMeta, sizes
 
 # Rough instruction counts. Prims that are not listed are library functions.
 _COSTS = {
@@ -130,6 +130,14 @@ def constant(value: Any, dtype: torch.dtype) -> Node:
     return node("constant", dtype, data=value)
 
 
+def number(given: Any, dtype: torch.dtype) -> Node:
+    if not isinstance(given, NumberProxy) and not sizes.is_symbolic(given):
+        return constant(given, dtype)
+    wide = torch.float64 if getattr(given, "python_type", int) is float else torch.int64
+    value = node("number", wide, data=given)
+    return value if dtype == wide else node("convert", dtype, value)
+
+
 def load(buffer: Buffer, index: Index) -> Node:
     return node("load", buffer.meta.dtype, index=index, data=buffer)
 
@@ -219,6 +227,8 @@ class LoopNest:
     stores: tuple[Store, ...]
     # The names of the operators that it computes.
     origins: tuple[str, ...]
+    # Whether it only combines the parts of a reduction that was split.
+    ends_split: bool = False
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -228,6 +238,25 @@ class LoopNest:
     def accesses(self) -> list[tuple[Buffer, Index]]:
         loads = [(n.data, n.index) for n in self.nodes if n.op == "load" and n.index is not None]
         return loads + [(store.buffer, store.index) for store in self.stores]
+
+    @functools.cached_property
+    def depths(self) -> dict[Node, int]:
+        """How many reductions, one after the other, each node waits for. It may itself be one."""
+        found: dict[Node, int] = {}
+        for n in self.nodes:
+            found[n] = max((found[x] for x in n.operands), default=0) + (n.op == "reduce")
+        return found
+
+    @property
+    def row_stores(self) -> list[Store]:
+        """Those that happen for each `r`."""
+        return [store for store in self.stores if self.r in store.index.vars]
+
+    @property
+    def passes(self) -> int:
+        """How often it must run through `r`, if a row does not stay in registers."""
+        last_stores = (self.depths[store.value] + 1 for store in self.row_stores)
+        return max([*self.depths.values(), *last_stores])
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -39,6 +39,8 @@ class _Group:
         self.scattered = {s.buffer for s in stores.values() if s.scatters}
         # The positions of the stages that must run before it.
         self.needs: set[int] = set()
+        # Whether it does so little that its launch is all that it costs.
+        self.is_slight = False
 
     def _by_storage(self, accesses: Iterable[tuple[Buffer, Any]]) -> Accesses:
         found: Accesses = {}
@@ -96,8 +98,8 @@ def _placements(guest: _Group, host: _Group) -> Iterator[_Group]:
 
 
 def _can_share_loops(guest: _Group, host: _Group) -> bool:
-    """Whether one kernel for both is right, and saves a load."""
-    saves = False
+    """Whether one kernel for both is right, and saves a load or the launch of a slight kernel."""
+    saves = guest.is_slight and host.is_slight
     for storage in guest.shared_with(host):
         mine, theirs = guest.accesses(storage), host.accesses(storage)
         if storage in guest.writes or storage in host.writes:
@@ -116,6 +118,7 @@ class _Scheduler:
         self.group_of: list[_Group] = []
         self._writer: dict[Any, int] = {}
         self._readers: dict[Any, list[int]] = {}
+        self._split_ends: dict[tuple[Var, Var | None], list[int]] = {}
 
     def add(self, stage: LoopNest) -> None:
         position = len(self.group_of)
@@ -129,6 +132,11 @@ class _Scheduler:
             self._writer[storage] = position
         for storage in group.reads:
             self._readers.setdefault(storage, []).append(position)
+        if stage.ends_split:
+            alike = self._split_ends.setdefault((stage.x, stage.r), [])
+            siblings.update(alike[-_MAX_SIBLINGS:])
+            alike.append(position)
+            group.is_slight = True
         tried = set()
         for other in [*sorted(group.needs, reverse=True), *sorted(siblings, reverse=True)]:
             pair = self.group_of[position], self.group_of[other]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlite import ops
-from thunderlite.fusion import coalescing, loops, views
+from thunderlite.fusion import coalescing, loops, sums, views
 from thunderlite.fusion.index import Index, Indirect, Var, flatten, unflatten, weighted_sum
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store, node
 from thunderlite.fusion.proofs import floor_quotient, normal
@@ -24,7 +24,6 @@ from thunderlite.ir import (
     Aliases,
     BoundSymbol,
     Level,
-    NumberProxy,
     Proxy,
     Size,
     Tag,
@@ -58,14 +57,6 @@ def _loops(variables: Sequence[Var], name: str) -> tuple[Var, dict[Var, Index]]:
 
 def _address(meta: TensorMeta) -> Index:
     return weighted_sum(zip(map(Index.of, axes(meta.shape)), meta.strides))
-
-
-def _number(number: Any, dtype: torch.dtype) -> Node:
-    if not isinstance(number, NumberProxy) and not sizes.is_symbolic(number):
-        return loops.constant(number, dtype)
-    wide = torch.float64 if getattr(number, "python_type", int) is float else torch.int64
-    value = node("number", wide, data=number)
-    return value if dtype == wide else node("convert", dtype, value)
 
 
 def _count_uses(operators: Sequence[BoundSymbol]) -> collections.Counter[Proxy]:
@@ -166,7 +157,7 @@ class Stages:
         if name == "clone":
             return operands[0]
         if name == "full":
-            return _number(args[1], result.dtype)
+            return loops.number(args[1], result.dtype)
         if name == "iota":
             return node("position", torch.int64, index=Index.of(axes(result.shape)[0]))
         if name == "random_bits":
@@ -273,6 +264,9 @@ class Stages:
             return _Tensor(neutral, tensor.origins)
         if all(meta.shape[d] == 1 for d in dims):
             return tensor
+        varying = [every[d] for d in dims if meta.shape[d] != 1]
+        if kind == "sum" and len(varying) == 1 and (known := sums.one_hot_sum(value, varying[0])):
+            return _Tensor(known, tensor.origins)
         main = coalescing.main_index(value)
         order = [var for var in coalescing.memory_order(every, main) if var.size != 1]
         reduced = [var for var in order if every.index(var) in dims]
@@ -280,7 +274,9 @@ class Stages:
         shape = [1 if d in dims else size for d, size in enumerate(meta.shape)]
         lengths = [var.size for var in reduced]
         parts = coalescing.split_count(kept, reduced, main) if split else 1
-        if parts > 1 and self._normalizes(meta, dims):
+        # Left whole, a reduction across rows would have too few blocks.
+        is_of_rows = order == [*kept, *reduced] or all(every.index(v) < min(dims) for v in kept)
+        if parts > 1 and is_of_rows and self._normalizes(meta, dims):
             parts = 1
         r = Var("r", normal(sizes.numel(lengths)))
         position, total = Index.of(r), r.size
@@ -299,7 +295,8 @@ class Stages:
         buffer = self._scratch(meta, shape, kept)
         x, variables = _loops(kept, "x")
         value = node("reduce", meta.dtype, loops.rewrite(value, variables), data=kind)
-        self.nests.append(LoopNest(x, r, (Store(buffer, Index.of(x), value),), tensor.origins))
+        store = Store(buffer, Index.of(x), value)
+        self.nests.append(LoopNest(x, r, (store,), tensor.origins, ends_split=not split))
         result = _Tensor(self._read(buffer))
         if parts > 1:
             result = _Tensor(result.value, self._origin)
