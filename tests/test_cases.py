@@ -8,7 +8,6 @@ import importlib
 import inspect
 import pathlib
 import random
-import warnings
 
 import pytest
 import torch
@@ -22,18 +21,6 @@ TOLERANCES = {
     torch.float16: (2e-3, 2e-3),
     torch.bfloat16: (2e-2, 2e-2),
 }
-NEED_GRADIENTS = (
-    "backward.",
-    "autocast.backward_of_a_disabled_region",
-    "control_flow.branch_on_a_value",
-    "guards.grad_mode_changed",
-    "guards.train_eval_switch",
-    "guards.forward_hook_added_and_removed",
-    "indexing.negative_indices",
-    "outputs.several_forwards_before_backward",
-    "randomness.backward_uses_the_forward_mask",
-    "shapes.size_one_dimensions",
-)
 CASES = {
     f"{path.stem}.{name}": case
     for path in sorted((pathlib.Path(__file__).parent / "cases").glob("[a-z]*.py"))
@@ -68,12 +55,7 @@ def assert_equal(got, want, tolerance):
 @pytest.mark.parametrize("executor", ["torch", "triton"])
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, executor, device):
-    case, fullgraph = CASES[name], not name.startswith(NEED_GRADIENTS)
+    case = CASES[name]
     want = observe(case, lambda fn: fn, device)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        got = observe(case, thunderlite.jit(executors=[executor], fullgraph=fullgraph), device)
+    got = observe(case, thunderlite.jit(executors=[executor], fullgraph=True), device)
     assert_equal(got, want, getattr(case, "tolerance", None))
-    fallbacks = [str(w.message) for w in caught if w.category is thunderlite.FallbackWarning]
-    assert bool(fallbacks) != fullgraph
-    assert all("needs gradients" in message for message in fallbacks)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from thunderlite.autograd import Backward
 from thunderlite.extend import Executor, Kernel
 from thunderlite.extend.registry import resolve_executors
 from thunderlite.ir import Trace
@@ -83,12 +84,25 @@ def _last_stages(jitted: Any) -> list[Stages]:
     return [entry.stages for entry in _dispatcher(jitted).last]
 
 
+def _last_backwards(jitted: Any) -> list[Backward]:
+    return [backward for stages in _last_stages(jitted) for backward in stages.backwards][::-1]
+
+
 def last_traces(jitted: Any) -> list[Trace]:
     """The computation of the last call at each stage: `[0]` as captured, `[-1]` as executed.
 
     A call that branched on a tensor's values has several computations, which follow one another.
     """
     return [trace for stages in _last_stages(jitted) for trace in stages.computations]
+
+
+def last_backward_traces(jitted: Any) -> list[Trace]:
+    """The backward of the last call at each stage: `[0]` as derived, `[-1]` as executed.
+
+    A backward that is cut into several autograd nodes has several traces, which follow one another
+    as they run. Before a node has run, its trace is the one for the gradients of all its outputs.
+    """
+    return [trace for backward in _last_backwards(jitted) for trace in backward.stages()]
 
 
 def last_prologue_traces(jitted: Any) -> list[Trace]:
@@ -102,8 +116,9 @@ def last_epilogue_traces(jitted: Any) -> list[Trace]:
 
 
 def last_kernels(jitted: Any) -> list[Kernel]:
-    """The distinct generated kernels of the last call, in the order of their first launch."""
-    executed = (stages.computations[-1] for stages in _last_stages(jitted))
+    """The distinct generated kernels of the last call, then those of its backward once it ran."""
+    executed = [stages.computations[-1] for stages in _last_stages(jitted)]
+    executed += (b.last.stages[-1] for b in _last_backwards(jitted) if b.last is not None)
     kernels = (k for trace in executed for bsym in trace.bound_symbols for k in bsym.sym.kernels)
     return list({id(kernel): kernel for kernel in kernels}.values())
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from thunderlite import autograd
 from thunderlite.extend import Executor
 from thunderlite.extend.claiming import Claimer, claim, replace_calls
 from thunderlite.extend.fusing import fuse
@@ -48,33 +49,65 @@ class Stages(NamedTuple):
     prologues: list[Trace]
     computations: list[Trace]
     epilogues: list[Trace]
+    # If it needs gradients, the last computations are forwards, and this gives their results.
+    join: Trace | None = None
+    backwards: Sequence[autograd.Backward] = ()
+
+
+def _run(traces: list[Trace], stage: Callable[..., Trace], *args: Any) -> None:
+    traces.append(stage(traces[-1], *args))
+
+
+def _simplify(traces: list[Trace], claimer: Claimer, all_pure: bool = False) -> None:
+    _run(
+        traces,
+        functionalize,
+        (lambda op: True) if all_pure else claimer.is_fused,
+        claimer.is_replaced,
+    )
+    _run(traces, cse)
+    _run(traces, seed_random_operators, claimer.is_fused, claimer.is_replaced)
+    _run(traces, dce)
+
+
+def _execute(traces: list[Trace], claimer: Claimer, options: Options) -> None:
+    _run(traces, claim, claimer)
+    _run(traces, dce)
+    _run(traces, fuse, claimer)
+    _run(traces, free_early)
+    for transform in options.transforms:
+        _run(traces, apply_post_optimization, transform)
+    if not options.disable_inplace_copy_check:
+        check_inplace_copies(traces[-1])
 
 
 def compile_traces(
     prologue: Trace, computation: Trace, epilogue: Trace | None, options: Options
 ) -> Stages:
     stages = Stages([prologue], [computation], [epilogue] if epilogue else [])
+    traces = stages.computations
     are_defaults = options.executors is None
     claimer = Claimer(options.executors or default_executors() * are_defaults, are_defaults)
 
-    def run(stage: Callable[..., Trace], *args: Any) -> None:
-        stages.computations.append(stage(stages.computations[-1], *args))
+    def compile_backward(backward: list[Trace]) -> None:
+        _simplify(backward, claimer)
+        _execute(backward, claimer, options)
 
     for transform in options.transforms:
-        apply_pre_prologue(transform, *stages)
+        apply_pre_prologue(transform, stages.prologues, traces, stages.epilogues)
     if claimer.has_replacements:
-        run(replace_calls, claimer)
-    run(remove_context_manager_prims)
-    run(functionalize, claimer.is_fused, claimer.is_replaced)
-    run(cse)
-    run(seed_random_operators, claimer.is_fused, claimer.is_replaced)
-    run(dce)
-    run(claim, claimer)
-    run(dce)
-    run(fuse, claimer)
-    run(free_early)
-    for transform in options.transforms:
-        run(apply_post_optimization, transform)
-    if not options.disable_inplace_copy_check:
-        check_inplace_copies(stages.computations[-1])
+        _run(traces, replace_calls, claimer)
+    _run(traces, remove_context_manager_prims)
+    if autograd.needs_autograd(traces[-1]):
+        forward, join, backwards = autograd.differentiate(traces[-1])
+        stages = stages._replace(join=join, backwards=backwards)
+        traces.append(forward)
+        # A checkpoint can recompute only what is pure.
+        _simplify(traces, claimer, all_pure=any(b.region is not None for b in backwards))
+        _run(traces, autograd.save_or_recompute, backwards, claimer.is_fused, compile_backward)
+        # Values that are no longer saved may now be merged.
+        _run(traces, cse)
+    else:
+        _simplify(traces, claimer)
+    _execute(traces, claimer, options)
     return stages

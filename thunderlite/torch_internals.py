@@ -13,7 +13,7 @@ from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.jit import _state as _jit_state
 from torch.optim.optimizer import _get_value
-from torch.utils import _device, _python_dispatch
+from torch.utils import _device, _python_dispatch, checkpoint
 
 _C: Any = torch._C
 
@@ -177,8 +177,25 @@ def copy_metadata(tensor: torch.Tensor, other: torch.Tensor) -> None:
         tensor.data = other
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that autograd knows this one as a view of."""
+    return tensor._base
+
+
+# Operators record nothing under it, though they see the grad mode, as kernels do in eager.
+below_autograd = _C._AutoDispatchBelowAutograd
+keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
+push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
+next_node_number = _C._autograd._get_sequence_nr
+# How `torch.utils.checkpoint` leaves a function once it has recomputed enough.
+StopRecomputation = checkpoint._StopRecomputationError
+GRAD_HOOKS, POST_ACCUMULATE_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+
+
+def running_node_number() -> int:
+    node = _C._current_autograd_node()
+    return -1 if node is None else int(node._sequence_nr())
 
 
 module_call = torch.nn.Module._call_impl

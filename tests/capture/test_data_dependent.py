@@ -203,8 +203,12 @@ def test_packed_sequences(autocast, device):
             assert_same(jitted(x, lengths), fn(x, lengths))
             traces = thunderlite.last_traces(jitted)
             assert any(name.endswith("rnn_tanh") for trace in traces for name in names(trace))
-    with pytest.raises(thunderlite.CaptureError, match="needs gradients"):
-        jitted(x, lengths)
+
+    def gradients(f):
+        (padded, _), (plain, _) = f(x, lengths)
+        return torch.autograd.grad(padded.sum() + plain.square().sum(), list(rnn.parameters()))
+
+    assert_same(gradients(jitted), gradients(fn))
 
 
 @pytest.mark.parametrize(

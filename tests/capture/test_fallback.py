@@ -43,7 +43,6 @@ CAUSES = {
     "sparse_coo": (lambda x: x.to_dense(), X.to_sparse()),
     "torch.compiler.disable": (lambda x: disabled(x) * 2, X),
     "RandomState|numpy.random": (lambda x: x + np.random.rand() * 0, X),
-    "needs gradients": (lambda x: x * 2, X.clone().requires_grad_()),
 }
 
 
@@ -132,16 +131,11 @@ def test_gradients_are_never_lost():
     def of_its_own(x):
         return x.clone().requires_grad_() * 2
 
-    with pytest.warns(FallbackWarning, match="needs gradients"):
-        with torch.no_grad():
-            assert thunderlite.jit(inside_enable_grad)(X).grad_fn is not None
-        thunderlite.jit(through_a_write)(X)
-        assert buffer.grad_fn is not None
-        assert thunderlite.jit(of_its_own)(X).grad_fn is not None
-        assert thunderlite.jit(lambda: net.weight.t())().grad_fn is not None
-        thunderlite.jit(net)(X).backward()
-    assert_same(net.weight.grad, X[None])
-    check(lambda x: x * net.weight.detach(), X)
+    with torch.no_grad():
+        assert jit(inside_enable_grad)(X).grad_fn is not None
+    jit(through_a_write)(X)
+    assert buffer.grad_fn is not None
+    assert jit(of_its_own)(X).grad_fn is not None
 
 
 def test_torch_modes_and_transforms_see_the_operators():

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from thunderlite import torch_internals as internals
 from thunderlite.capture import checks, modes
-from thunderlite.capture.operators import OperatorRecorder
+from thunderlite.capture.operators import OperatorRecorder, is_recorded
 from thunderlite.capture.reads import Reads, contents
 from thunderlite.capture.runtime_values import (
     POSES,
@@ -20,10 +20,10 @@ from thunderlite.capture.runtime_values import (
 )
 from thunderlite.capture.segments import SegmentBuilder
 from thunderlite.capture.subscripts import with_open_integers
-from thunderlite.capture.tensors import Tensors
+from thunderlite.capture.tensors import Tensors, give_history
 from thunderlite.capture.traced_tensor import TracedTensor, in_trace
-from thunderlite.capture.unsupported import NeedsGradients, NeedsMemory, Unsupported, invoke
-from thunderlite.ir import BoundSymbol, Opaque, SourceLine, Symbol, trees
+from thunderlite.capture.unsupported import NeedsMemory, Unsupported, invoke
+from thunderlite.ir import BoundSymbol, Level, Opaque, SourceLine, Symbol, Tag, trees
 from thunderlite.ops import metadata, torch_calls
 
 _READS_MEMORY = frozenset(
@@ -32,6 +32,14 @@ _READS_MEMORY = frozenset(
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _NOTHING = contextlib.nullcontext()
+
+
+def require_grad(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        tensor.requires_grad = True
+
+
+_REQUIRE_GRAD = Symbol("require_grad", require_grad, Level.PYTHON, frozenset({Tag.EFFECT}))
 
 
 class ForeignArgument(Exception):
@@ -127,6 +135,35 @@ class CallRecorder:
         named = {key: _ir(self._argument(value, leaves)) for key, value in kwargs.items()}
         return self._operators.value_of(BoundSymbol(symbol, _ir(args), named), leaves)
 
+    def run_for_real(self, symbol: Symbol, *args: Any, **kwargs: Any) -> Any:
+        """Run `symbol` on real values, with their real histories, for results that are tensors."""
+        leaves: list[Any] = []
+        args = self._argument(args, leaves)
+        named = {key: _ir(self._argument(value, leaves)) for key, value in kwargs.items()}
+        return self.find(BoundSymbol(symbol, _ir(args), named), leaves)
+
+    def find(self, statement: BoundSymbol, leaves: list[Any]) -> Any:
+        self._operators.begin(self._current_line())
+        result = self._operators.run_for_real(statement, leaves)
+        for tensor in (t for t in trees.leaves(result) if type(t) is TracedTensor):
+            found = self._tensors.externals.get(tensor.slot.proxy)
+            if found is not None and found.value.requires_grad:
+                give_history(tensor)
+        return result
+
+    def settle_leaves(self, tensors: Sequence[TracedTensor]) -> None:
+        """Autograd is about to meet these, so new leaves among them must be leaves for real."""
+        awaiting = self._tensors.awaiting_grad
+        if awaiting and not {t.slot.memory for t in awaiting}.isdisjoint(
+            t.slot.memory for t in tensors
+        ):
+            self._tensors.awaiting_grad = []
+            self.value_of(_REQUIRE_GRAD, [t for t in awaiting if t.requires_grad])
+
+    def will_rewrite_history(self, tensor: TracedTensor) -> None:
+        if tensor.slot.memory.owner is not None:
+            self._operators.will_rewrite_history(tensor.slot.memory.owner)
+
     def _as_numbers(self, value: Any) -> Any:
         return (
             self.call(internals.TensorBase.tolist, (value,), {})
@@ -141,19 +178,22 @@ class CallRecorder:
     def record(self, symbol: Symbol, fn: Any, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         operators, source = self._operators, self._current_line()
         tensors = [x for x in leaves if type(x) is TracedTensor]
+        if with_autograd := is_recorded(tensors):
+            self.settle_leaves(tensors)
         before = [t.slot.proxy for t in tensors]
         ir_args, ir_kwargs = _ir(args), {key: _ir(value) for key, value in kwargs.items()}
         may_decompose = self._values.of_symbol and not _differs_in_python(symbol.name, tensors)
         symbolic = may_decompose and (
             has_runtime_value(leaves) or not all(metadata.is_static(p.meta) for p in before)
         )
-        operators.begin(source)
+        operators.begin(source, tensors if with_autograd else ())
         # What such blocks decide shows in the operators, and not in the arguments of the call.
         is_scoped = self._modes.devices or (self._modes.attention and "attention" in symbol.name)
         try:
             with (
                 self._modes.scoped() if is_scoped else _NOTHING,
                 internals.python_dispatcher() if symbolic else _NOTHING,
+                self._modes.saving_nothing() if with_autograd else _NOTHING,
                 operators,
             ):
                 result = invoke(fn, args, kwargs)
@@ -165,23 +205,16 @@ class CallRecorder:
             writes = symbol.name.endswith("_") or any(op.writes for op in operators.pending)
             if needs_memory and unchanged and not writes and operators.is_whole:
                 # A packed RNN reads its lengths from memory, and cuDNN's looks at the weights' own.
-                if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
-                    raise NeedsGradients(symbol.name) from None
-                operators.begin(source)
-                statement = BoundSymbol(modes.with_autocast(symbol), ir_args, ir_kwargs)
-                return operators.run_for_real(statement, leaves)
+                return self.run_for_real(modes.with_autocast(symbol), *args, **kwargs)
             operators.flush()
-            if torch.is_grad_enabled() and "leaf Variable that requires grad" in str(error):
-                raise NeedsGradients(symbol.name) from None
             raise
         results: list[Any] = [x for x in trees.leaves(result) if isinstance(x, torch.Tensor)]
         if any(type(t) is not TracedTensor for t in results):
             raise Unsupported(f"{symbol.name} makes a tensor out of memory that Python owns")
-        for t in (*results, *tensors):
-            # A view of a parameter says that it requires gradients, even under no_grad.
-            is_new = t.requires_grad and not t.slot.requires_grad
-            if is_new and (torch.is_grad_enabled() or not internals.is_view(t)):
-                raise NeedsGradients(symbol.name)
+        if kwargs.get("requires_grad"):
+            operators.is_whole = False
+            for t in results:
+                self._tensors.require_grad(t)
         if symbol.name in ("as_tensor", "asarray", "from_numpy"):
             _lend([x for x in leaves if type(x).__name__ == "ndarray"], results)
         if not operators.pending and operators.is_whole:
@@ -213,8 +246,6 @@ class CallRecorder:
     def _from_data(self, fn: Any, args: Any, kwargs: Any, data: Any) -> Any:
         """`torch.tensor` reads its elements without dispatching, so stack them instead."""
         options = {key: kwargs.get(key) for key in ("dtype", "device")}
-        if kwargs.get("requires_grad"):
-            raise NeedsGradients(fn.__name__)
         if fn.__name__ == "new_tensor":
             options = {key: value or getattr(args[0], key) for key, value in options.items()}
         if options["dtype"] is None:
@@ -234,7 +265,11 @@ class CallRecorder:
             device = options["device"] or [torch.get_default_device(), *self._modes.devices][-1]
             return self.call(internals.TensorBase.to, (item, device, options["dtype"]), {})
 
-        return build(data)
+        result = build(data)
+        if kwargs.get("requires_grad"):
+            invoke(setattr, (result, "requires_grad", True), {})
+            self._tensors.require_grad(result)
+        return result
 
 
 def _differs_in_python(name: str, tensors: list[TracedTensor]) -> bool:

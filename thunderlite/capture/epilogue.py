@@ -17,10 +17,10 @@ from thunderlite.capture.journal import Effect
 from thunderlite.capture.reads import Reads, contents
 from thunderlite.capture.runtime_values import POSES, RuntimeValues
 from thunderlite.capture.tensors import Tensors
-from thunderlite.capture.traced_tensor import TracedTensor
+from thunderlite.capture.traced_tensor import Late, TracedTensor
 from thunderlite.capture.unsupported import Unsupported
 from thunderlite.interpreter import MISSING, is_reentrant
-from thunderlite.ir import BoundSymbol, Namer, Opaque, Proxy, Tag, TensorProxy, Trace, python_symbol
+from thunderlite.ir import BoundSymbol, Namer, Opaque, Proxy, Tag, Trace, python_symbol
 
 _FILLED_LATER = (object, dict, OrderedDict, defaultdict, list, set, types.SimpleNamespace)
 
@@ -47,7 +47,7 @@ class EpilogueBuilder:
         self._statements: list[BoundSymbol] = []
         self._built: dict[int, tuple[Any, Any]] = {}
         self._building: set[int] = set()
-        self._results: dict[TensorProxy, Proxy] = {}
+        self._results: dict[Proxy, Proxy] = {}
         self._objects: dict[Proxy, Proxy] = {}
 
     def build(self, effects: Iterable[Effect], result: Any) -> tuple[Any, tuple[Any, ...], Trace]:
@@ -100,6 +100,10 @@ class EpilogueBuilder:
             return self._passed(self._objects, source) if isinstance(source, Proxy) else source
         if kind is TracedTensor:
             return self._tensor(value)
+        if issubclass(kind, Late):
+            if value.proxy is None:
+                raise Unsupported("the grad_fn of a tensor outlives the call")
+            return self._passed(self._results, value.proxy)
         traced = self._tensors.known(value) if isinstance(value, torch.Tensor) else None
         if traced is not None and traced.slot.proxy in self._tensors.externals:
             return self._passed(self._results, traced.slot.proxy)

@@ -13,12 +13,14 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.capture import (
     checks,
+    lookasides_autograd,
+    lookasides_backward,  # noqa: F401
     lookasides_modes,  # noqa: F401
     lookasides_optimizers,  # noqa: F401
     lookasides_output,  # noqa: F401
     lookasides_python,
     lookasides_tensors,  # noqa: F401
-    lookasides_torch,
+    lookasides_torch,  # noqa: F401
     numpy_calls,
     tensor_fields,
 )
@@ -26,6 +28,7 @@ from thunderlite.capture.calls import CallRecorder, ForeignArgument
 from thunderlite.capture.classes import is_python_class, mro_of, namespace_of
 from thunderlite.capture.containers import ContainerCalls
 from thunderlite.capture.frames import is_library_frame
+from thunderlite.capture.gradients import Gradients
 from thunderlite.capture.history import History, Place
 from thunderlite.capture.journal import Journal
 from thunderlite.capture.lookasides import LOOKASIDES
@@ -68,6 +71,7 @@ class CaptureHost(Host):
         )
         containers = ContainerCalls(reads, self.journal, values, self._number_in)
         self.natives = NativeCalls(reads, values, containers, self._number_in)
+        self.gradients = Gradients(self.journal, self.segments, self.current_line)
         self.made_classes: set[type] = set()
         # What stands for something new on each call, and so must not outlive this one, by id.
         self.confined: dict[int, Any] = {}
@@ -269,8 +273,8 @@ class CaptureHost(Host):
             or fn is torch.Tensor
         ):
             return self._call_torch(fn, args, kwargs)
-        if (function := lookasides_torch.autograd_function_of(fn)) is not None:
-            return lookasides_torch.apply_function(self, function, *args, **kwargs)
+        if (function := lookasides_autograd.autograd_function_of(fn)) is not None:
+            return lookasides_autograd.apply_function(self, function, *args, **kwargs)
         if numpy_calls.is_numpy(fn):
             self._rely_on(fn)
             return numpy_calls.call(self.natives, fn, args, kwargs)

@@ -12,7 +12,7 @@ from thunderlite import torch_internals as internals
 from thunderlite.capture import checks, tensor_fields
 from thunderlite.capture.lookasides import lookaside
 from thunderlite.capture.runtime_values import POSES
-from thunderlite.capture.unsupported import NeedsGradients, Unsupported
+from thunderlite.capture.unsupported import Unsupported
 from thunderlite.interpreter import MISSING, Redirect
 from thunderlite.ir import Level, Opaque, Symbol, trees
 
@@ -96,7 +96,7 @@ def _format(host: CaptureHost, tensor: Any, spec: str, /) -> Any:
 
 def _refuse_to_copy_autograd_state(host: CaptureHost, tensor: Any) -> None:
     if host.tensors.traced(tensor).requires_grad:
-        raise NeedsGradients("Copying a tensor")
+        raise Unsupported("a tensor that requires gradients is copied", "Use clone()")
     if type(tensor) is torch.nn.Parameter or host.vm.getattr(tensor, "grad") is not None:
         raise Unsupported("a parameter, or a tensor with a gradient, is copied")
     if host.vm.truth(host.instance_dict(tensor)):
@@ -131,9 +131,7 @@ def _copy(host: CaptureHost, value: Any = None, /, **kwargs: Any) -> Any:
 
 @lookaside(torch.autograd.Variable)
 def _variable(host: CaptureHost, /, data: Any, requires_grad: bool = False) -> Any:
-    if requires_grad:
-        raise NeedsGradients("Variable")
-    return host.vm.call(torch.detach, (data,))
+    return _requires_grad(host, host.vm.call(torch.detach, (data,)), requires_grad)
 
 
 @lookaside(internals.TensorBase.requires_grad_)

@@ -1,20 +1,17 @@
-"""Lookasides for the parts of torch that are not operators: queries, modules and autograd."""
+"""Lookasides for the parts of torch that are not operators: queries and modules."""
 
 from __future__ import annotations
 
-import inspect
-import types
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.attention
 import torch.utils.checkpoint
-from torch.autograd.function import FunctionCtx
 
 from thunderlite import torch_internals as internals
 from thunderlite.capture.lookasides import lookaside, lookaside_with_callee
 from thunderlite.capture.lookasides_python import query
-from thunderlite.capture.unsupported import NeedsGradients, Unsupported, invoke
+from thunderlite.capture.unsupported import invoke
 from thunderlite.interpreter import MISSING, Redirect
 
 if TYPE_CHECKING:
@@ -62,7 +59,7 @@ def _of_pybind_class(host: CaptureHost, cls: type, name: str, /) -> Redirect:
     return Redirect(type.__getattribute__, (cls, name), {})
 
 
-# Modules and autograd
+# Modules
 
 
 @lookaside(internals.module_call)
@@ -79,55 +76,3 @@ def _call_module(host: CaptureHost, module: Any, /, *args: Any, **kwargs: Any) -
         any_hook = " or ".join(f"{{0}}[{name!r}]" for name in internals.MODULE_HOOKS)
         reads.prologue.guard(f"not ({any_hook})", reads.source(attributes))
     return Redirect(host.vm.getattr(module, "forward"), args, kwargs)
-
-
-@lookaside_with_callee(
-    *(torch.Tensor.backward, torch.Tensor.register_hook, torch.Tensor.retain_grad),
-    *(torch.autograd.backward, torch.autograd.grad),
-)
-def _differentiate(host: CaptureHost, fn: Any, /, *args: Any, **kwargs: Any) -> None:
-    raise NeedsGradients(fn.__name__)
-
-
-def _forward_only(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Interpreted in place of `Function.apply`."""
-    with torch.no_grad():
-        ctx: Any = FunctionCtx()
-        ctx.needs_input_grad = tuple([torch.is_tensor(a) and a.requires_grad for a in args])
-        if cls.setup_context is torch.autograd.Function.setup_context:
-            return cls.forward(ctx, *args, **kwargs)
-        inputs = inspect.signature(cls.forward).bind(*args, **kwargs)
-        inputs.apply_defaults()
-        output = cls.forward(*inputs.args, **inputs.kwargs)
-        cls.setup_context(ctx, inputs.args, output)
-        return output
-
-
-# It makes the class of the backward node, which a Function defined during capture can spare.
-_answers(None, type(torch.autograd.Function).__init__)
-
-
-def autograd_function_of(fn: Any) -> Any:
-    """The `autograd.Function` whose `apply` this is, on a torch that writes that method in C."""
-    owner = fn.__self__ if type(fn) is types.BuiltinFunctionType else None
-    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
-    return owner if is_function and fn.__name__ == "apply" else None
-
-
-_APPLY = vars(torch.autograd.Function)["apply"]
-
-
-@lookaside(getattr(_APPLY, "__func__", _APPLY))
-def apply_function(host: CaptureHost, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    tensors = (a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor))
-    if torch.is_grad_enabled() and any(host.tensors.traced(t).requires_grad for t in tensors):
-        raise NeedsGradients(f"{cls.__name__}.apply")
-    return Redirect(_forward_only, (cls, *args), kwargs)
-
-
-@lookaside(inspect.unwrap(torch.utils.checkpoint.checkpoint))
-def _checkpoint(host: CaptureHost, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    own = "use_reentrant determinism_check debug preserve_rng_state early_stop".split()
-    if "context_fn" in kwargs:
-        raise Unsupported("checkpoint is given a context_fn")
-    return Redirect(function, args, {k: v for k, v in kwargs.items() if k not in own})

@@ -25,6 +25,10 @@ def _state() -> State:
     return torch.is_grad_enabled(), checks.autocast_state()
 
 
+def _nothing(saved: Any) -> None:
+    return None
+
+
 def _changes(old: State, new: State) -> list[BoundSymbol]:
     changes = [contexts.SET_GRAD_ENABLED.bind(new[0])] if old[0] != new[0] else []
     for device, was, (enabled, dtype) in zip(checks.AUTOCAST_DEVICES, old[1], new[1]):
@@ -68,6 +72,7 @@ class ModeTracker:
         # The open `with torch.device(...)` blocks, and the arguments of open `sdpa_kernel` blocks.
         self.devices: list[torch.device] = []
         self.attention: list[tuple[Any, bool]] = []
+        self._is_saving_nothing = False
         self.autocast_cache = self._caller_cache = torch.is_autocast_cache_enabled()
 
     @property
@@ -93,7 +98,11 @@ class ModeTracker:
         """The caller's state, for running real code in the middle of a capture."""
         # These guards put back the grad mode, and whether autocast is on, but not its dtypes.
         dtypes = [torch.get_autocast_dtype(device) for device in checks.AUTOCAST_DEVICES]
-        with torch.inference_mode(self.caller_inference), self._caller_keys():
+        with (
+            torch.inference_mode(self.caller_inference),
+            self._caller_keys(),
+            self.saving_nothing(False),
+        ):
             for change in self.leaving():
                 apply(change)
             try:
@@ -101,6 +110,23 @@ class ModeTracker:
             finally:
                 for device, dtype in zip(checks.AUTOCAST_DEVICES, dtypes):
                     torch.set_autocast_dtype(device, dtype)
+
+    @contextlib.contextmanager
+    def saving_nothing(self, wanted: bool = True) -> Iterator[None]:
+        """Autograd tells which traced tensors require gradients, and need not keep any alive."""
+        before = self._is_saving_nothing
+        self._set_saving_nothing(wanted)
+        try:
+            yield
+        finally:
+            self._set_saving_nothing(before)
+
+    def _set_saving_nothing(self, wanted: bool) -> None:
+        if wanted and not self._is_saving_nothing:
+            internals.push_saved_tensor_hooks(_nothing, _nothing)
+        elif self._is_saving_nothing and not wanted:
+            internals.pop_saved_tensor_hooks()
+        self._is_saving_nothing = wanted
 
     @contextlib.contextmanager
     def scoped(self) -> Iterator[None]:

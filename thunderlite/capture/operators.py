@@ -19,6 +19,7 @@ from thunderlite.capture.unsupported import NeedsMemory, Unsupported, invoke, ra
 from thunderlite.ir import (
     BoundSymbol,
     NumberProxy,
+    Opaque,
     Proxy,
     SourceLine,
     Tag,
@@ -43,6 +44,18 @@ _ARGUMENT_TYPES = (
 
 def _has_memory(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > 0
+
+
+def _is_parameter_or_its_view(tensor: torch.Tensor) -> bool:
+    base = internals.base_of(tensor)
+    return any(t is not None and t.requires_grad and t.is_leaf for t in (tensor, base))
+
+
+def is_recorded(arguments: Sequence[Any]) -> bool:
+    """Whether autograd records an operator that gets these."""
+    return torch.is_grad_enabled() and any(
+        type(x) is TracedTensor and x.requires_grad for x in arguments
+    )
 
 
 def _dynamic_dim(op: Any, args: Any, kwargs: Any, position: int, result: Any) -> int | None:
@@ -75,7 +88,12 @@ class OperatorRecorder(internals.DispatchMode):
         self._constant_operators: list[BoundSymbol] = []
         self.begin(None)
 
-    def begin(self, source: SourceLine | None) -> None:
+    def begin(self, source: SourceLine | None, differentiated: Sequence[Any] = ()) -> None:
+        """`differentiated` are the tensors of a call that autograd records."""
+        # Once a base has changed, autograd takes its views anew, only to learn their histories.
+        bases = (internals.base_of(t) for t in differentiated)
+        self._for_autograd = {b.slot.proxy for b in bases if type(b) is TracedTensor}
+        self._for_autograd.difference_update(t.slot.proxy for t in differentiated)
         self.pending: list[BoundSymbol] = []
         # False once running the call itself would not do what `pending` says.
         self.is_whole = True
@@ -185,13 +203,23 @@ class OperatorRecorder(internals.DispatchMode):
         return self._tensors.new(self._tensors.new_proxy(leaf.meta), memory)
 
     def _emit(self, statement: BoundSymbol, flat: Sequence[Any], is_constant: bool) -> None:
+        if self._for_autograd and not self._for_autograd.isdisjoint(statement.inputs):
+            assert Tag.VIEW in statement.tags
+            self._for_autograd.update(statement.outputs)
+            return
         if statement.writes and hazards.may_overlap(statement, flat):
             statement = statement.tagged(Tag.MAY_RAISE)
         if Tag.MAY_RAISE in statement.tags and self._in_try():
             statement = statement.tagged(Tag.DONT_DCE)
             self._segments.in_try = True
+        is_aten = getattr(statement.sym.fn, "namespace", None) == "aten"
+        if self._state[0] and is_aten and not torch.is_grad_enabled():
+            # The call has turned it off by itself. Other libraries' operators always run so.
+            statement = statement.replace(grad_enabled=False)
         for x in flat:
             if type(x) is TracedTensor and x.slot.proxy in statement.writes:
+                if x.slot.memory.owner is not None and is_recorded(flat):
+                    self.will_rewrite_history(x.slot.memory.owner)
                 if x.slot.memory.is_borrowed:
                     raise Unsupported("a tensor that shares a NumPy array's memory is written to")
                 if x.slot.memory.has_hidden_alias:
@@ -202,6 +230,12 @@ class OperatorRecorder(internals.DispatchMode):
             self._constant_operators.append(statement)
         self._segments.note(statement)
         self.pending.append(statement)
+
+    def will_rewrite_history(self, tensor: torch.Tensor) -> None:
+        """One of the caller's tensors takes a gradient in place."""
+        if self._reads.call(_is_parameter_or_its_view, tensor):
+            raise_for_program(RuntimeError("a leaf that requires grad is changed in place"))
+        self._segments.rewrites_history = True
 
     def _constant(self, tensor: torch.Tensor) -> TracedTensor:
         """Trace a tensor that PyTorch made from Python's data. Each call gets a copy of it."""
@@ -312,7 +346,7 @@ class OperatorRecorder(internals.DispatchMode):
         leaves, spec = trees.flatten(value)
         unpack = self._reads.prologue.unpack
         items = unpack("results", "{0}({1})", trees.leaves, source)
-        self._reads.prologue.guard("len({0}) == {1}", items, len(leaves))
+        self._reads.prologue.guard("{0}({1})[1] == {2}", trees.flatten, source, Opaque(spec))
         results = []
         for i, leaf in enumerate(leaves):
             if torch.is_tensor(leaf):

@@ -17,10 +17,10 @@ import torch
 from thunderlite.capture.history import Place
 from thunderlite.capture.prologue import call_template
 from thunderlite.capture.reads import Reads
-from thunderlite.capture.size_node import SizeNode
 from thunderlite.capture.unsupported import invoke
 from thunderlite.interpreter import MISSING
 from thunderlite.ir import Namer, NumberProxy, Opaque, Proxy, SizeSymbol, sizes
+from thunderlite.ops.size_node import SizeNode
 
 
 def _on_the_text(method: Callable[..., Any]) -> Any:
@@ -120,7 +120,7 @@ class RuntimeValues:
         prefix = {int: "s", float: "f", str: "text"}[kind]
         name = self._namer.like(name) if name else self._namer.numbered(prefix)
         symbol = SizeSymbol.make(name, hint, nonnegative=is_size) if kind is int else None
-        proxy = NumberProxy(name, kind, symbol)
+        proxy = NumberProxy(name, kind, symbol, hint)
         self._prologue.unpack(proxy, template, *args)
         self._prologue.guard("type({0}) is {1}", proxy, kind)
         self.hints[proxy] = hint

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +31,7 @@ from thunderlite.ir import (
     Tag,
     TensorProxy,
     Trace,
+    marks,
     sizes,
     trees,
 )
@@ -67,11 +68,32 @@ class Segment:
 class Runner(Protocol):
     """Runs the segments of the call that is being captured."""
 
+    # The real values that the last segment to run has carried over.
+    carried: Sequence[Any]
+
     def finished(self, position: int) -> tuple[Segment, Any] | None:
         """A segment and what it found, if it ran before this capture began."""
 
     def run(self, segment: Segment, inputs: Sequence[Any], at_risk: Sequence[Any]) -> Any:
         """Compile and run a segment, and return what it found."""
+
+
+def _with_real_flags(trace: Trace, values: Sequence[Any]) -> Trace:
+    """The results of earlier segments may require gradients, which their proxies don't say."""
+    swaps = {
+        p: replace(p, requires_grad=value.requires_grad)
+        for p, value in zip(trace.inputs, values)
+        if type(p) is TensorProxy and p.requires_grad != value.requires_grad
+    }
+    if not swaps:
+        return trace
+    inputs, output, shared = trees.substitute(
+        (trace.inputs, trace.output, trace.shared_inputs), swaps
+    )
+    statements = [bsym.substituted(swaps) for bsym in trace.bound_symbols]
+    return trace.replace(
+        inputs=inputs, bound_symbols=statements, output=output, shared_inputs=shared
+    )
 
 
 class SegmentBuilder:
@@ -94,11 +116,19 @@ class SegmentBuilder:
         # The positions of the segments in which the program has made generators.
         self.made_generators: set[int] = set()
         self._carried: dict[Proxy, Memory] = {}
+        # Results other than tensors, which are carried to the end of the call.
+        self._kept: list[Proxy] = []
+        # The number of the checkpoint that the program is in.
+        self.checkpoint: int | None = None
         self._begin(modes.snapshot())
 
     def _begin(self, state: State) -> None:
         self._started = time.perf_counter()
         self.statements: list[BoundSymbol] = self._modes.entering(state)
+        if self.checkpoint is not None:
+            self.statements.append(marks.CHECKPOINT.bind(self.checkpoint))
+        # Whether it gives one of the caller's tensors a new history, which nothing could undo.
+        self.rewrites_history = False
         # Inputs that belong in the signature whether or not they are used.
         self.wanted: list[TensorProxy] = []
         self.written: set[Memory] = set()
@@ -130,6 +160,12 @@ class SegmentBuilder:
             for generator in (g for g in operator.flat_args if isinstance(g, torch.Generator)):
                 self.uses_generator(generator)
 
+    def keep(self, name: str, statement: BoundSymbol) -> Proxy:
+        """Add a statement whose result the epilogue may need."""
+        self._kept.append(result := Proxy(self._namer.numbered(name)))
+        self.statements.append(statement.replace(output=result))
+        return result
+
     def uses_generator(self, generator: torch.Generator) -> None:
         # Operators are given other Python objects for a generator, so any that was made may be it.
         if self.made_generators - {self.position}:
@@ -142,6 +178,11 @@ class SegmentBuilder:
             raise Unsupported(
                 f"one call needs the values of tensors more than {MAX_SEGMENTS} times"
             )
+        if self.rewrites_history:
+            raise Unsupported(
+                "an argument takes a gradient in place, and then a tensor's values are needed",
+                "Clone the argument",
+            )
         result = Proxy(self._namer.numbered("found"))
         self.statements.append(statement.replace(output=result))
         live = dict(self._tensors.live)
@@ -151,7 +192,7 @@ class SegmentBuilder:
             defined = {*self._carried, *(p for s in self.statements for p in s.outputs)}
             unique = {slot.proxy: n for n, slot in live.items() if slot.proxy in defined}
             numbers = tuple(unique.values())
-            outputs = (*(live[n].proxy for n in numbers), result)
+            outputs = (*(live[n].proxy for n in numbers), *self._kept, result)
             segment, inputs, at_risk = self._build(outputs, state, numbers)
             try:
                 with self._modes.as_caller():
@@ -166,6 +207,7 @@ class SegmentBuilder:
             (live[n].proxy, live[n].memory) if n in live else (Proxy("unused"), Memory())
             for n in numbers
         )
+        self._carried.update({proxy: Memory() for proxy in self._kept})
         prologue = self._reads.prologue
         source = prologue.unpack(result.name, "{0}[{1}]", prologue.inputs[3], self.position)
         self.position += 1
@@ -219,6 +261,7 @@ class SegmentBuilder:
             self._modes.of_caller,
             ("torch.inference_mode()",) if in_inference else (),
         )
+        computation = _with_real_flags(computation, (*self._runner.carried, *values))
         prologue = prologue.replace(provenance=provenance)
         epilogue = epilogue and epilogue.replace(provenance=provenance)
         changing = frozenset(self.changing)

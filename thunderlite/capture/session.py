@@ -15,7 +15,7 @@ from thunderlite.capture.epilogue import EpilogueBuilder
 from thunderlite.capture.history import History
 from thunderlite.capture.host import CaptureHost
 from thunderlite.capture.segments import Runner, Segment
-from thunderlite.capture.unsupported import Interrupted, NeedsGradients, Unsupported, is_our_fault
+from thunderlite.capture.unsupported import Interrupted, Unsupported, is_our_fault
 from thunderlite.interpreter import MISSING, Abort
 from thunderlite.ir import Opaque, SourceLine, Trace
 
@@ -59,7 +59,6 @@ def capture(
             getattr(abort, "advice", ""),
             frames.users_line(getattr(abort, "stack", ())) or _definition_of(fn),
             host.segments.give_up(),
-            holds_for_parts=isinstance(abort, NeedsGradients),
             had_changing_values=bool(host.segments.changing),
         )
     except KeyboardInterrupt:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlite import torch_internals as internals
 from thunderlite.capture.traced_tensor import TracedTensor
-from thunderlite.capture.unsupported import NeedsGradients, Unsupported, invoke
+from thunderlite.capture.unsupported import Unsupported, invoke, raise_for_program
 from thunderlite.ops import torch_calls
 
 if TYPE_CHECKING:
@@ -23,20 +24,41 @@ def read(host: CaptureHost, tensor: torch.Tensor, descriptor: Any) -> Any:
         return host.calls.read_view(tensor, name)
     if name in torch_calls.METADATA_QUERIES:
         return invoke(descriptor.__get__, (traced,), {})
-    if name not in ("grad", "grad_fn", "is_leaf"):
+    real = traced.slot.real
+    if name in ("is_leaf", "grad_fn"):
+        is_leaf = _is_leaf(host, traced)
+        return is_leaf if name == "is_leaf" else None if is_leaf else host.gradients.node_of(traced)
+    if name not in ("grad", internals.POST_ACCUMULATE_HOOKS):
         raise Unsupported(f"Tensor.{name} is read")
-    if type(tensor) is TracedTensor:
-        # No tensor that capture makes takes part in autograd.
-        return True if name == "is_leaf" else None
-    if name == "grad_fn" and tensor.grad_fn is not None:
-        raise NeedsGradients("Tensor.grad_fn")
-    return host.reads.field(tensor, descriptor)
+    if real is None:
+        return traced.slot.grad if name == "grad" else None
+    return host.reads.field(real, descriptor)
+
+
+def _is_leaf(host: CaptureHost, traced: TracedTensor) -> bool:
+    if not traced.requires_grad:
+        return True
+    if traced.slot.real is not None:
+        host.reads.field(traced.slot.real, internals.TensorBase.is_leaf)
+    # Asking a view could make autograd take it again.
+    return internals.base_of(traced) is None and traced.is_leaf
 
 
 def write(host: CaptureHost, tensor: torch.Tensor, name: str, value: Any) -> None:
     traced = host.tensors.traced(tensor)
     if name == "requires_grad" and type(value) is bool:
         _set_requires_grad(host, traced, value)
+    elif name == "grad" and (value is None or isinstance(value, torch.Tensor)):
+        given = None if value is None else host.tensors.traced(value).slot.proxy
+        if given is not None and (given.shape, given.dtype) != (
+            traced.slot.proxy.shape,
+            traced.dtype,
+        ):
+            raise_for_program(
+                RuntimeError("the gradient has another shape or dtype than its tensor")
+            )
+        traced.slot.grad = value
+        host.journal.record("grad", "{0}.grad = {1}", traced, value)
     elif name == "data" and isinstance(value, torch.Tensor):
         old, new = traced.slot, host.tensors.traced(value).slot
         if old.memory is not new.memory or old.proxy.meta != new.proxy.meta:
@@ -48,15 +70,16 @@ def write(host: CaptureHost, tensor: torch.Tensor, name: str, value: Any) -> Non
 def _set_requires_grad(host: CaptureHost, traced: TracedTensor, value: bool) -> None:
     if value is traced.requires_grad:
         return
-    real = traced.slot.real
-    if (value and torch.is_grad_enabled()) or not (
-        real is None or host.vm.getattr(real, "is_leaf")
-    ):
-        raise NeedsGradients("Setting requires_grad")
+    slot = traced.slot
+    _is_leaf(host, traced)
+    if not value:
+        # Its proxy may require gradients, so what follows must get another.
+        detached = host.calls.call(torch.detach, (traced,), {}).slot.proxy
     invoke(setattr, (traced, "requires_grad", value), {})
-    traced.slot.requires_grad = value
-    if real is not None:
-        host.reads.changed(real)
-    host.journal.record(
-        "requires_grad", "{0}.requires_grad = {1}", traced if real is None else real, value
-    )
+    if not value:
+        slot.proxy = detached
+    elif slot.real is not None and slot.real.requires_grad:
+        slot.proxy = next(p for p, e in host.tensors.externals.items() if e.value is slot.real)
+    else:
+        return host.tensors.require_grad(traced)
+    return host.tensors.record_requires_grad(traced)

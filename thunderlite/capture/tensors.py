@@ -16,7 +16,7 @@ from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.traced_tensor import Memory, Slot, TracedTensor
 from thunderlite.capture.unsupported import Unsupported
 from thunderlite.ir import Namer, Opaque, Proxy, TensorMeta, TensorProxy, sizes
-from thunderlite.ops import metadata
+from thunderlite.ops import histories, metadata
 from thunderlite.ops.metadata import to_ir
 
 _SAME_METADATA = (
@@ -48,6 +48,11 @@ def _refuse_unusual(tensor: torch.Tensor) -> None:
             raise Unsupported(f"a {kind} tensor is used")
 
 
+def give_history(tensor: torch.Tensor) -> None:
+    """Make a traced tensor the result of some operator that autograd has recorded."""
+    histories.rebase(tensor, torch.empty((), device="cpu", requires_grad=True))
+
+
 class Tensors:
     def __init__(self, reads: Reads, journal: Journal, values: RuntimeValues, namer: Namer) -> None:
         self._reads = reads
@@ -61,14 +66,20 @@ class Tensors:
         self.externals: dict[TensorProxy, External] = {}
         # Those of them that are the caller's.
         self.callers: list[External] = []
+        # Tensors that the program has made require gradients, and that don't yet in the real call.
+        self.awaiting_grad: list[TracedTensor] = []
+        # Those that the call made and whose `grad` a backward fills.
+        self.keeping_grad: list[TracedTensor] = []
 
     def new_proxy(self, meta: TensorMeta) -> TensorProxy:
         return TensorProxy(self._namer.numbered(), meta)
 
     def new(self, proxy: TensorProxy, memory: Memory) -> TracedTensor:
         meta = metadata.with_stand_ins(proxy.meta, self._values.from_ir)
-        tensor = internals.make_wrapper(TracedTensor, meta, proxy.requires_grad)
-        tensor.slot = slot = Slot(next(self._numbers), proxy, memory, proxy.requires_grad)
+        tensor = internals.make_wrapper(TracedTensor, meta, proxy.is_parameter)
+        if proxy.requires_grad and not proxy.is_parameter:
+            give_history(tensor)
+        tensor.slot = slot = Slot(next(self._numbers), proxy, memory)
         self.live[slot.number] = slot
         return tensor
 
@@ -80,6 +91,20 @@ class Tensors:
             self._journal.record("set_data", "{0}.data = {1}", real, other)
         internals.copy_metadata(tensor, other)
         tensor.slot.proxy, tensor.slot.memory = other.slot.proxy, other.slot.memory
+
+    def require_grad(self, tensor: TracedTensor) -> None:
+        """Note a new leaf. The real tensor becomes one once autograd meets it, or at the end."""
+        tensor.slot.memory.is_constant = False
+        self.awaiting_grad.append(tensor)
+        if tensor.slot.real is None:
+            self.keeping_grad.append(tensor)
+        self.record_requires_grad(tensor)
+
+    def record_requires_grad(self, tensor: TracedTensor) -> None:
+        if (target := tensor.slot.real) is not None:
+            self._reads.changed(target)
+        how = tensor if target is None else target, tensor.requires_grad
+        self._journal.record("requires_grad", "{0}.requires_grad = {1}", *how)
 
     def known(self, tensor: torch.Tensor) -> TracedTensor | None:
         return tensor if type(tensor) is TracedTensor else self._by_real.get(id(tensor))
@@ -94,8 +119,10 @@ class Tensors:
         self._reads.prologue.guard(
             "{0}.shape == {1} and {0}.stride() == {2}", source, meta.shape, meta.strides
         )
-        proxy = TensorProxy(source.name, meta, tensor.requires_grad)
-        external = self.externals[proxy] = External(source, tensor, Memory())
+        # Whether it is a leaf is guarded only where the program can tell.
+        is_parameter = tensor.requires_grad and tensor.is_leaf
+        proxy = TensorProxy(source.name, meta, tensor.requires_grad, is_parameter)
+        external = self.externals[proxy] = External(source, tensor, Memory(owner=tensor))
         traced = self._by_real[id(tensor)] = self.new(proxy, external.memory)
         traced.slot.real = tensor
         self.callers.append(external)

@@ -9,7 +9,7 @@ import torch
 
 from thunderlite import torch_internals as internals
 from thunderlite.capture.unsupported import Unsupported
-from thunderlite.ir import TensorProxy
+from thunderlite.ir import Proxy, TensorProxy
 from thunderlite.ops.metadata import to_ir
 
 
@@ -23,6 +23,8 @@ class Memory:
     is_borrowed: bool = False
     # Whether it is the caller's and is reached through `.data`, whose writes autograd must not see.
     has_hidden_alias: bool = False
+    # The caller's tensor that lives in it, if any.
+    owner: torch.Tensor | None = None
 
 
 @dataclass(eq=False)
@@ -32,10 +34,17 @@ class Slot:
     number: int
     proxy: TensorProxy
     memory: Memory
-    # As the program left it. If the tensor says otherwise, autograd has recorded an operator.
-    requires_grad: bool
     # The caller's tensor that this one stands for, if any.
     real: torch.Tensor | None = None
+    # Of a tensor that the call made.
+    grad: torch.Tensor | None = None
+
+
+class Late:
+    """An object that the computation makes, other than a tensor, such as the handle of a hook."""
+
+    def __init__(self, proxy: Proxy | None) -> None:
+        self.proxy = proxy
 
 
 class TracedTensor(torch.Tensor):

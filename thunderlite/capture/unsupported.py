@@ -15,14 +15,6 @@ class Unsupported(Abort):
         self.advice = advice
 
 
-class NeedsGradients(Unsupported):
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"{what} needs gradients, and thunderlite compiles only inference",
-            "Call it under torch.no_grad()",
-        )
-
-
 class NeedsMemory(Unsupported):
     """C code handles a tensor's storage, which a traced tensor lacks."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from thunderlite import ops
 from thunderlite.extend.executors import Executor, FusionExecutor
 from thunderlite.extend.operator_executor import OperatorExecutor
 from thunderlite.extend.registry import TORCH
-from thunderlite.ir import BoundSymbol, Level, Namer, Tag, TensorProxy, Trace, trace_pass
+from thunderlite.ir import BoundSymbol, Level, Namer, Symbol, Tag, TensorProxy, Trace, trace_pass
 from thunderlite.transforms.functionalize import pure_steps
 
 _NEVER_FUSED = frozenset({Tag.EFFECT, Tag.DONT_DCE, Tag.CONTEXT_MANAGER})
@@ -77,6 +77,8 @@ class Claimer:
         self.fusers = {e.name: e for e in executors if isinstance(e, FusionExecutor)}
         self.has_replacements = any(isinstance(e, OperatorExecutor) for e in executors)
         self._are_defaults = are_defaults
+        # The layers of a model give equal regions, which are compiled once for all its traces.
+        self.compiled: dict[Hashable, Symbol] = {}
         self.absorbs = functools.cache(self._absorbs)
         self._offer = functools.cache(self._take)
 

@@ -48,6 +48,9 @@ class Executor:
 class FusionExecutor(Executor, abc.ABC):
     """Compiles whole regions. Each region is as large as the flow of data allows."""
 
+    # Whether to cut a very long region into pieces, of which equal ones are compiled once.
+    wants_pieces = False
+
     @abc.abstractmethod
     def can_fuse(self, bsym: BoundSymbol) -> bool:
         """Asked about a torch call, then about its operators, then about their prims."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 from thunderlite.extend.claiming import Claimer
 from thunderlite.extend.executors import CompiledRegion, FusionExecutor
 from thunderlite.fusion.regions import Region, partition
@@ -25,10 +23,8 @@ def _compile(fuser: FusionExecutor, region: Trace) -> Symbol:
 def fuse(trace: Trace, claimer: Claimer) -> Trace:
     if not any(bsym.executor in claimer.fusers for bsym in trace.bound_symbols):
         return trace
-    # The layers of a model give equal regions, which are compiled once.
-    compiled: dict[Hashable, Symbol] = {}
-    statements = []
-    in_pieces = [name for name, f in claimer.fusers.items() if getattr(f, "wants_pieces", False)]
+    compiled, statements = claimer.compiled, []
+    in_pieces = [name for name, f in claimer.fusers.items() if f.wants_pieces]
     for step in partition(trace, claimer.fusers, claimer.absorbs, in_pieces):
         if not isinstance(step, Region):
             statements.append(step)

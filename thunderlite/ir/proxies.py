@@ -80,6 +80,8 @@ class NumberProxy(Proxy):
 
     python_type: type
     symbol: SizeSymbol | None = None
+    # Its value in the call that was captured.
+    hint: object = None
 
     def describe(self) -> str:
         return self.python_type.__name__
@@ -88,7 +90,9 @@ class NumberProxy(Proxy):
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class TensorProxy(Proxy):
     meta: TensorMeta
+    # Only inputs have these. A parameter is any leaf that requires gradients.
     requires_grad: bool = False
+    is_parameter: bool = False
 
     @property
     def shape(self) -> tuple[Size, ...]:

@@ -158,7 +158,7 @@ class BoundSymbol:
             sub.replace(
                 source=self.source,
                 own_tags=sub.own_tags | self.own_tags,
-                grad_enabled=self.grad_enabled,
+                grad_enabled=self.grad_enabled if sub.grad_enabled is None else sub.grad_enabled,
             )
             for sub in self.subsymbols
         )

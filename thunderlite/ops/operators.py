@@ -14,7 +14,7 @@ from thunderlite.ir import BoundSymbol, Level, Symbol, Tag, TensorProxy, trees
 aten = torch.ops.aten
 
 # Views whose schemas say otherwise, to keep them from autograd's checks.
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 _SOLVERS = ("linalg_eig", "_linalg_", "cholesky", "linalg_lstsq", "masked_scatter", "histc")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _COPIES = ("cat", "stack", "copy", "copy_", "fill", "fill_")
@@ -32,7 +32,7 @@ def operator_symbol(op: Any, also_written: tuple[int, ...] = ()) -> Symbol:
     )
     tags = set()
     returns_alias = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
-    if returns_alias or (namespace == "aten" and name in _UNDECLARED_VIEWS):
+    if returns_alias or (namespace == "aten" and name in UNDECLARED_VIEWS):
         tags.add(Tag.VIEW)
     # With no result and no write, an operator is called for a check or some other effect. What
     # another library's operator does besides its result, such as drawing numbers, is unknown.

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from thunderlite import torch_internals as internals
 from thunderlite.capture import Failure, Segment
 from thunderlite.pipeline import Options
 from thunderlite.runtime.entries import Entry
@@ -81,7 +82,7 @@ class Call:
         try:
             results = entry.computation(*self.carried, *inputs)
         except Exception as error:
-            if entry.segment.may_raise:
+            if entry.segment.may_raise and not isinstance(error, internals.StopRecomputation):
                 raise SegmentRaised(error, entry.segment.in_try) from None
             raise
         self.path.append(entry)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from thunderlite.capture import Failure, Segment, capture, frames
+from thunderlite.capture import Failure, capture, frames
 from thunderlite.capture.history import History
 from thunderlite.capture.lookasides import lookaside
 from thunderlite.capture.unsupported import Unsupported
@@ -18,7 +18,7 @@ from thunderlite.errors import CaptureError, FallbackWarning
 from thunderlite.interpreter import SUPPORTED_VERSIONS, Redirect
 from thunderlite.pipeline import Options
 from thunderlite.runtime.call import EAGER, MISS, Call, SegmentRaised
-from thunderlite.runtime.entries import Entry
+from thunderlite.runtime.entries import Entry, NotCompiled
 
 # Versions of a function, or of what follows one of its segments.
 MAX_VERSIONS = 64
@@ -140,18 +140,27 @@ class Dispatcher:
         elif len(call.candidates) >= MAX_VERSIONS or len(self.miss_reasons) >= MAX_COMPILES:
             call.failure = self._limit_reached(call)
         else:
-            outcome = capture(call.fn, call.args, call.kwargs, call, self._history)
-            if isinstance(outcome, Failure) and outcome.had_changing_values:
-                call.restart()
-                outcome = capture(call.fn, call.args, call.kwargs, call, None)
-            if isinstance(outcome, Segment):
-                self._is_exclusive |= outcome.is_exclusive
-                call.add(Entry.compiled(outcome, self.options))
+            try:
+                failure = self._capture(call)
+            except NotCompiled as error:
+                failure = error.failure
+            if failure is None:
                 self.miss_reasons.append(reason)
             else:
-                call.failure = outcome
-                if outcome.error is None:
-                    self._remember(call, outcome, reason)
+                call.failure = failure
+                if failure.error is None:
+                    self._remember(call, failure, reason)
+
+    def _capture(self, call: Call) -> Failure | None:
+        outcome = capture(call.fn, call.args, call.kwargs, call, self._history)
+        if isinstance(outcome, Failure) and outcome.had_changing_values:
+            call.restart()
+            outcome = capture(call.fn, call.args, call.kwargs, call, None)
+        if isinstance(outcome, Failure):
+            return outcome
+        self._is_exclusive |= outcome.is_exclusive
+        call.add(Entry.compiled(outcome, self.options))
+        return None
 
     def _limit_reached(self, call: Call) -> Failure:
         failures = [entry.failure for entry in call.candidates]
@@ -173,7 +182,7 @@ class Dispatcher:
 
     def _report(self, failure: Failure) -> None:
         cause, advice = failure.cause, failure.advice
-        if cause.startswith(("the ", "a ", "one ", "two ")):
+        if cause.startswith(("the ", "a ", "an ", "one ", "two ")):
             cause = cause[0].upper() + cause[1:]
         if failure.error is not None:
             cause += ", though the function runs in eager"

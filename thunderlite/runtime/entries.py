@@ -6,8 +6,16 @@ import linecache
 from dataclasses import dataclass, field
 from typing import Any
 
+from thunderlite import autograd
 from thunderlite.capture import Failure, Segment
 from thunderlite.pipeline import Options, Stages, compile_traces
+
+
+class NotCompiled(Exception):
+    """A segment was captured, but the call has to run eagerly all the same."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 @dataclass(eq=False)
@@ -25,8 +33,17 @@ class Entry:
 
     @classmethod
     def compiled(cls, segment: Segment, options: Options) -> Entry:
-        stages = compile_traces(segment.prologue, segment.computation, segment.epilogue, options)
-        prologue, computation, epilogue = (t[-1].python_callable() if t else None for t in stages)
+        try:
+            stages = compile_traces(
+                segment.prologue, segment.computation, segment.epilogue, options
+            )
+        except autograd.Untraceable as error:
+            raise NotCompiled(Failure(str(error), "", error.source, segment.prologue)) from None
+        prologue, computation, epilogue = (
+            t[-1].python_callable() if t else None for t in stages[:3]
+        )
+        if computation and stages.join:
+            computation = autograd.joined(computation, stages.join.python_callable())
         return cls(prologue, stages, computation, epilogue, segment)
 
     @classmethod

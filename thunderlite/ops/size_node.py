@@ -1,4 +1,4 @@
-"""The node behind the `torch.SymInt`, `SymFloat` and `SymBool` that PyTorch sees during capture.
+"""The node behind the `torch.SymInt`, `SymFloat` and `SymBool` that PyTorch sees while tracing.
 
 Every value has a hint, so any question has an answer. Giving it adds a guard.
 """
@@ -8,18 +8,22 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import sympy
 import torch
 
-from thunderlite.capture.unsupported import invoke
 from thunderlite.ir import Proxy, sizes
 
-if TYPE_CHECKING:
-    from thunderlite.capture.runtime_values import RuntimeValues
-
 _WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+
+
+class Values(Protocol):
+    """Keeps the guards and the arithmetic that the nodes of one trace give rise to."""
+
+    def guard(self, expr: Any, value: Any) -> None: ...
+
+    def derive(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
 def _exact(fn: Callable[..., Any], symbolic: Callable[..., Any] | None = None) -> Any:
@@ -35,7 +39,7 @@ def _exact(fn: Callable[..., Any], symbolic: Callable[..., Any] | None = None) -
 
 
 def _derived(fn: Callable[..., Any]) -> Any:
-    """An operation that the prologue does in plain Python."""
+    """An operation that is done in plain Python on each call."""
 
     def method(*nodes: SizeNode) -> SizeNode:
         result = nodes[0].values.derive(fn, tuple(node.wrapped() for node in nodes), {})
@@ -77,7 +81,7 @@ class SizeNode:
 
     shape_env = None
 
-    def __init__(self, values: RuntimeValues, expr: Any, hint: Any) -> None:
+    def __init__(self, values: Values, expr: Any, hint: Any) -> None:
         self.values = values
         self.expr = expr
         self.hint = self._hint = hint
@@ -157,7 +161,7 @@ class SizeNode:
 
     def _divide(self, other: SizeNode, divide: Any) -> SizeNode:
         other.ne(other.constant(0)).specialize()
-        invoke(operator.floordiv, (1, other.hint), {})
+        self.values.derive(operator.floordiv, (1, other.hint), {})
         return divide(self, other)
 
     def floordiv(self, other: SizeNode) -> SizeNode:

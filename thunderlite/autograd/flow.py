@@ -1,0 +1,110 @@
+"""Which tensors of a trace may carry gradients, and where their histories change.
+
+Autograd keeps one history for a tensor and its views, so most facts here are about *roots*: the
+tensors that are no such view. `detach` makes a new root in the same memory.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Collection, Sequence
+
+from thunderlite.ir import BoundSymbol, Proxy, Tag, TensorProxy, marks
+from thunderlite.ops.operators import UNDECLARED_VIEWS, operator_symbol
+
+# They look at the metadata of their argument alone.
+_NO_GRADIENT = ("detach", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
+
+
+def tensors_among(proxies: Sequence[object]) -> list[TensorProxy]:
+    return [p for p in proxies if isinstance(p, TensorProxy)]
+
+
+def _is_inexact(tensor: TensorProxy) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def _versioned_writes(op: BoundSymbol) -> tuple[TensorProxy, ...]:
+    """Autograd doesn't see the writes that a schema leaves out."""
+    is_plain = not op.writes or op.is_composite or not hasattr(op.sym.fn, "overloadpacket")
+    return op.writes if is_plain else op.replace(sym=operator_symbol(op.sym.fn)).writes
+
+
+class Flow:
+    """It errs towards yes. Positions count `statements`, and inputs are born at -1."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Proxy],
+        statements: Sequence[BoundSymbol],
+        unversioned: Collection[Proxy],
+    ) -> None:
+        """`unversioned` are the results of `.data`, through which writes go unnoticed."""
+        self.statements = statements
+        self.views: dict[Proxy, BoundSymbol] = {}
+        self.born: dict[Proxy, int] = dict.fromkeys(inputs, -1)
+        # By root: where it gets a history, or a new one.
+        self.changes: dict[Proxy, list[int]] = {
+            p: [-1] for p in tensors_among(inputs) if p.requires_grad
+        }
+        # By root or view: where its gradient last comes from.
+        self.last_use: dict[Proxy, int] = {}
+        # By position: the roots whose histories a statement that autograd records changes.
+        self.changed_at: dict[int, list[Proxy]] = {}
+        self._roots: dict[Proxy, Proxy] = {}
+        self._counters: dict[Proxy, Proxy] = {}
+        self._last_write: dict[Proxy, int] = {}
+        for position, op in enumerate(statements):
+            self._count_versions(position, op, unversioned)
+            self._visit(position, op)
+
+    def root(self, proxy: Proxy) -> Proxy:
+        return self._roots.get(proxy, proxy)
+
+    def carries_gradient(self, proxy: Proxy) -> bool:
+        return self.root(proxy) in self.changes
+
+    def settled_at(self, proxy: Proxy, position: int) -> int:
+        """Where a tensor got the history that it has just before `position`."""
+        changes = self.changes[self.root(proxy)]
+        earlier = changes[: bisect.bisect_left(changes, position)]
+        return max([self.born[proxy], *earlier[-1:]])
+
+    def is_overwritten(self, proxy: Proxy, since: int) -> bool:
+        """Whether its version counter moves at that position or later."""
+        return self._last_write.get(self._counters.get(proxy, proxy), -1) >= since
+
+    def _count_versions(self, position: int, op: BoundSymbol, fresh: Collection[Proxy]) -> None:
+        if Tag.VIEW in op.tags and op.inputs and op.sym.name not in UNDECLARED_VIEWS:
+            counter = self._counters.get(op.inputs[0], op.inputs[0])
+            self._counters.update({p: counter for p in op.outputs if p not in fresh})
+        for tensor in _versioned_writes(op):
+            self._last_write[self._counters.get(tensor, tensor)] = position
+
+    def _visit(self, position: int, op: BoundSymbol) -> None:
+        self.born.update(dict.fromkeys(op.outputs, position))
+        name, read = op.sym.name, op.inputs
+        if op.sym is marks.CUSTOM_FUNCTION:
+            _, read, outputs, differentiable, *_ = op.args
+            changed = [p for p, holds in zip(outputs, differentiable) if holds]
+        elif op.sym is marks.RESERVE_HOOK:
+            changed = []
+        elif not op.grad_enabled or name in _NO_GRADIENT or name.endswith("_like"):
+            return
+        elif Tag.VIEW in op.tags and name not in UNDECLARED_VIEWS:
+            self.views.update(dict.fromkeys(op.outputs, op))
+            self._roots.update(dict.fromkeys(op.outputs, self.root(op.inputs[0])))
+            return
+        else:
+            made = (*tensors_among(op.outputs), *_versioned_writes(op))
+            changed = [self.root(p) for p in made if _is_inexact(p)]
+            if not changed or not any(map(self.carries_gradient, read)):
+                return
+        for proxy in filter(self.carries_gradient, read):
+            self.last_use[proxy] = position
+            while proxy in self.views:
+                proxy = self.views[proxy].inputs[0]
+                self.last_use[proxy] = position
+        self.changed_at[position] = changed
+        for root in changed:
+            self.changes.setdefault(root, []).append(position)

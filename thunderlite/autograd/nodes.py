@@ -1,0 +1,209 @@
+"""The autograd node of one piece of a backward.
+
+Its trace is made when first needed, for the cotangents that have come. So an output that goes
+unused costs nothing, and the inputs that feed only such outputs get None.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thunderlite.autograd.recomputing import Recomputation
+from thunderlite.autograd.replay import Derivative, Piece, Replay
+from thunderlite.ir import NumberProxy, TensorMeta, TensorProxy, Trace, sizes
+from thunderlite.ops import histories, metadata
+
+# Beyond this many traces, a cotangent with other strides is copied, and gets no trace of its own.
+_MAX_LAYOUTS = 8
+
+Tensors = Sequence[torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class _Variant:
+    stages: list[Trace]
+    run: Callable[..., Any]
+    # From the forward's numbers to those of this trace, or to None if it doesn't hold for them.
+    numbers: Callable[..., Any]
+
+
+def _usual_meta(proxy: TensorProxy) -> TensorMeta:
+    meta = proxy.meta
+    if not meta.is_dense():
+        return TensorMeta.contiguous(meta.shape, meta.dtype, meta.device)
+    return TensorMeta(meta.shape, meta.strides, meta.dtype, meta.device)
+
+
+def _in_order_of(tensor: torch.Tensor, meta: TensorMeta) -> torch.Tensor:
+    """`tensor`, dense, and with its dimensions in memory in the order that `meta` has them."""
+    order = sorted(range(tensor.ndim), key=lambda d: -sizes.hint(meta.strides[d]))
+    dense = tensor.permute(order).contiguous()
+    return dense.permute([order.index(d) for d in range(tensor.ndim)])
+
+
+class Backward:
+    def __init__(self, piece: Piece, numbers: Sequence[NumberProxy], region: int | None) -> None:
+        """`region` is the checkpoint that the piece lies in."""
+        self._numbers = numbers
+        self._replay = Replay(piece, {p: p.hint for p in numbers})
+        self.inputs, self.outputs = self._replay.inputs, tuple(self._replay.outputs)
+        self.extras = self._replay.extras
+        self.region = region
+        self._usual = list(map(_usual_meta, self.outputs))
+        self._is_static = all(map(metadata.is_static, self._usual))
+        # The backward for all outputs at once. None if autograd refuses that.
+        self.whole: Derivative | None = None
+        try:
+            if self.outputs:
+                self.whole = self._replay.derivative(dict(zip(self.outputs, self._usual)))
+        except (RuntimeError, NotImplementedError):
+            pass  # The error comes again in the backward, if that gets there, as in eager.
+        # The values of the forward that any of its traces may need.
+        self.needed = self.whole.needed if self.whole else ()
+        if self.whole is None or self.whole.numbers.bound_symbols:
+            self.needed = tuple(dict.fromkeys((*self.needed, *self._replay.saved)))
+        self._variants: dict[Any, list[_Variant]] = {}
+        self._lock = threading.RLock()
+        self.last: _Variant | None = None
+
+    def prepare(self, recomputation: Recomputation, compile: Callable[[list[Trace]], None]) -> None:
+        """Learn what the forward saves, and how a trace gets from here to its last stage."""
+        self._recomputation, self._compile = recomputation, compile
+        self._positions = recomputation.positions
+        self._is_linear = not any(map(self._replay.has_history, self.needed))
+
+    def join(
+        self, inputs: Tensors, outputs: Tensors, saved: Tensors, numbers: tuple[Any, ...]
+    ) -> Any:
+        """`outputs`, with this node as their history."""
+        # A second backward has to reach the inputs again.
+        handles = () if self._is_linear else tuple(map(histories.handle, inputs))  # type: ignore[arg-type]
+        call = self, outputs, [saved[i] for i in self._positions], numbers, handles
+        return Compiled.apply(call, *inputs)  # type: ignore[no-untyped-call]
+
+    def stages(self) -> list[Trace]:
+        """Those of the trace that ran last, or else of the one for all outputs."""
+        if self.last is not None or self.whole is None:
+            return self.last.stages if self.last else []
+        key = (True,) * len(self.outputs)
+        return self._variant(key, tuple(p.hint for p in self._numbers))[0].stages
+
+    def run(self, saved: list[Any], cotangents: Tensors, numbers: tuple[Any, ...]) -> Any:
+        """It empties `saved`."""
+        # For each cotangent: None if it is absent, True if it has the usual strides, or its own.
+        found = [None if t is None else t.stride() for t in cotangents]
+        key = tuple([strides == m.strides or strides for strides, m in zip(found, self._usual)])
+        given = [t.resolve_conj().resolve_neg() for t in cotangents if t is not None]
+        is_crowded = key not in self._variants and len(self._variants) >= _MAX_LAYOUTS
+        if is_crowded or not self._is_static:
+            used = (meta for meta, t in zip(self._usual, cotangents) if t is not None)
+            given = list(map(_in_order_of, given, used))
+            key = tuple(None if strides is None else True for strides in key)
+        self.last, numbers = self._variant(key, numbers)
+        return self.last.run(saved, *given, *numbers)
+
+    def _variant(self, key: Any, numbers: tuple[Any, ...]) -> tuple[_Variant, tuple[Any, ...]]:
+        with self._lock:
+            for variant in self._variants.get(key, ()):
+                if (derived := variant.numbers(*numbers)) is not None:
+                    return variant, derived
+            metas = {
+                p: meta if strides is True else meta._replace(strides=strides)
+                for p, meta, strides in zip(self.outputs, self._usual, key)
+                if strides is not None
+            }
+            is_whole = self.whole is not None and all(strides is True for strides in key)
+            if is_whole and self.whole.numbers.python_callable()(*numbers) is not None:  # type: ignore[union-attr]
+                derivative: Any = self.whole
+            else:
+                derivative = self._derive(metas, numbers, differentiable=False)
+            stages = [derivative.trace, self._recomputation.backward(derivative)]
+            self._compile(stages)
+            variant = _Variant(
+                stages, stages[-1].python_callable(), derivative.numbers.python_callable()
+            )
+            self._variants.setdefault(key, []).append(variant)
+            return variant, variant.numbers(*numbers)
+
+    def _derive(self, metas: Any, numbers: tuple[Any, ...], differentiable: bool) -> Derivative:
+        replay = self._replay
+        if numbers:
+            replay = Replay(replay.piece, dict(zip(self._numbers, numbers)), replay)
+        with self._lock:
+            return replay.derivative(metas, differentiable)
+
+    def run_slowly(
+        self,
+        roots: Sequence[TensorProxy],
+        cotangents: Tensors,
+        saved: Sequence[Any],
+        numbers: tuple[Any, ...],
+        handles: Tensors,
+    ) -> Any:
+        """The gradients of any tensors of the piece, by operators that autograd can record."""
+        given = {p: t for p, t in zip(roots, cotangents) if t is not None}
+        metas = {p: _usual_meta(p) for p in given}
+        derivative = self._derive(metas, numbers, differentiable=torch.is_grad_enabled())
+        with torch.no_grad():
+            recompute = self._recomputation.values(derivative.needed, self._numbers)
+            values = dict(zip(derivative.needed, recompute.python_callable()(*saved, *numbers)))
+        values = {p: t.detach() for p, t in values.items()}
+        linked = [p for p in values if self._replay.has_history(p)]
+        if linked and torch.is_grad_enabled():
+            call = self, linked, [values[p] for p in linked], saved, numbers
+            values.update(zip(linked, Recomputed.apply(call, *handles)))  # type: ignore[no-untyped-call]
+        dense = [_in_order_of(t, metas[p]) for p, t in given.items()]
+        derived = derivative.numbers.python_callable()(*numbers)
+        run = self._recomputation.without_autocast(derivative.trace).python_callable()
+        return run(*values.values(), *dense, *derived)
+
+
+def needed_by(backwards: Sequence[Backward]) -> list[TensorProxy]:
+    return list({p: None for backward in backwards for p in backward.needed})
+
+
+class Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *inputs: torch.Tensor) -> Any:
+        ctx.piece, outputs, saved, ctx.numbers, ctx.handles = call
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        # The tensors that other nodes save must get no history, or the graph would hold itself.
+        return tuple([tensor.detach() for tensor in outputs])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        piece: Backward = ctx.piece
+        if all(t is None for t in cotangents):
+            return (None,) * (1 + len(piece.inputs))
+        saved = list(ctx.saved_tensors)
+        if torch.is_grad_enabled():
+            grads = piece.run_slowly(piece.outputs, cotangents, saved, ctx.numbers, ctx.handles)
+            return None, *grads
+        # Unless the graph is retained, the list now holds the last references.
+        ctx.maybe_clear_saved_tensors()
+        return None, *piece.run(saved, cotangents, ctx.numbers)
+
+
+class Recomputed(torch.autograd.Function):
+    """Links values of a forward to its inputs, for a backward that is itself differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, *handles: torch.Tensor) -> Any:
+        ctx.piece, ctx.roots, values, saved, ctx.numbers = call
+        ctx.handles = handles
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(tensor.detach() for tensor in saved))
+        return tuple(values)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        if all(t is None for t in cotangents):
+            return (None,) * (1 + len(ctx.handles))
+        args = ctx.roots, cotangents, ctx.saved_tensors, ctx.numbers, ctx.handles
+        return None, *ctx.piece.run_slowly(*args)

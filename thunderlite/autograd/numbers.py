@@ -1,0 +1,76 @@
+"""The run-time numbers of a backward trace, and the conditions on them under which it is right."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+
+from thunderlite.ir import (
+    BoundSymbol,
+    Namer,
+    NumberProxy,
+    Opaque,
+    SizeSymbol,
+    Trace,
+    python_symbol,
+    sizes,
+)
+from thunderlite.ops.metadata import to_ir
+from thunderlite.ops.size_node import SizeNode
+
+_CHECK = python_symbol("check", "if not ({0}): return None")
+_CHECK_FLOAT = python_symbol("check", "if {0}({1}, {2}): return None")
+_CALL = python_symbol("call", "{0}({rest})")
+
+
+class Numbers:
+    """Derivative formulas may branch on sizes, and do arithmetic on scalars."""
+
+    def __init__(self, values: Mapping[NumberProxy, Any]) -> None:
+        self.given = tuple(values)
+        self._values = dict(values)
+        self._namer = Namer(p.name for p in values)
+        self._guarded: set[Any] = set()
+        self.statements: list[BoundSymbol] = []
+
+    def from_ir(self, value: Any) -> Any:
+        if isinstance(value, NumberProxy):
+            expr = value if value.symbol is None else value.symbol
+            return SizeNode(self, expr, self._values[value]).wrapped()
+        if sizes.is_symbolic(value):
+            known = {p.symbol: sympy.Integer(v) for p, v in self._values.items() if p.symbol}
+            return SizeNode(self, sizes.plain(value), sizes.plain(value.xreplace(known))).wrapped()
+        return value
+
+    def guard(self, expr: Any, value: Any) -> None:
+        if expr in self._guarded:
+            return
+        self._guarded.add(expr)
+        if isinstance(expr, NumberProxy):
+            self.statements.append(_CHECK_FLOAT.bind(Opaque(operator.ne), expr, value))
+        elif type(value) is bool:
+            self.statements.append(_CHECK.bind(expr if value else sympy.Not(expr)))
+        else:
+            self.statements.append(_CHECK.bind(sympy.Eq(expr, value)))
+
+    def derive(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hint = fn(*(x.node.hint if hasattr(x, "node") else x for x in args), **kwargs)
+        if not any(hasattr(x, "node") for x in args):
+            return hint
+        name = self._namer.numbered("n")
+        is_size = type(hint) is int
+        symbol = SizeSymbol.make(name, hint, nonnegative=False) if is_size else None
+        proxy = NumberProxy(name, type(hint), symbol, hint)
+        self._values[proxy] = hint
+        self.statements.append(_CALL.bind(Opaque(fn), *map(to_ir, args), output=proxy))
+        if type(hint) is bool:
+            self.guard(proxy, hint)
+            return hint
+        return self.from_ir(proxy)
+
+    def trace(self) -> Trace:
+        """From the forward's numbers to the backward's, or to None where a condition fails."""
+        return Trace("numbers", self.given, tuple(self.statements), tuple(self._values))

@@ -1,0 +1,235 @@
+"""Decides, by a minimum cut, which values the forward saves and which a backward computes again.
+
+Costs are in bytes. Only what a fusion executor takes is computed again, and no reduction that
+shrinks its input much. Inside a checkpoint, everything is that can be.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from thunderlite import ops
+from thunderlite.autograd.flow import tensors_among
+from thunderlite.autograd.max_flow import UNLIMITED, Network
+from thunderlite.autograd.nodes import Backward, needed_by
+from thunderlite.autograd.recomputing import Recomputation
+from thunderlite.ir import (
+    Aliases,
+    BoundSymbol,
+    Level,
+    Proxy,
+    Tag,
+    TensorProxy,
+    Trace,
+    marks,
+    sizes,
+    trace_pass,
+)
+from thunderlite.ops import prims
+from thunderlite.ops.operators import bind_operator
+
+_NOT_REPEATABLE = frozenset({Tag.RANDOM, Tag.EFFECT, Tag.DONT_DCE})
+_REDUCTIONS = (prims.sum, prims.prod, prims.amax, prims.amin)
+_MOST_SHRINKAGE = 4
+# The program may change an input or a result that eager doesn't save. Up to this size, the backward
+# gets a copy of it. A larger one is saved as it is, and such a change is then an error.
+MAX_PROTECTED_BYTES = 16 << 20
+# In halves of a tensor's size. Saving costs a read and the memory, and maybe a write. Computing a
+# value again for a library call costs a write, and a launch.
+_SAVE, _WRITE, _REWRITE = 4, 2, 3
+# Any other step costs this part of that, so that of two equal cuts the later one wins.
+_STEP = 64
+
+
+def _is_view(op: BoundSymbol) -> bool:
+    return Tag.VIEW in op.tags and len(tensors_among(op.inputs)) == 1
+
+
+def _is_costly(prim: BoundSymbol) -> bool:
+    if prim.sym in _REDUCTIONS:
+        return bool(sizes.hint(prim.args[0].numel() - _MOST_SHRINKAGE * prim.output.numel()) > 0)
+    return prim.sym.name == "scatter"
+
+
+class _Forward:
+    def __init__(self, trace: Trace, is_fused: Callable[[BoundSymbol], bool]) -> None:
+        self.trace, self.is_fused = trace, is_fused
+        self.aliases, self.namer = Aliases(trace), trace.namer()
+        self.made_by: dict[Proxy, BoundSymbol] = {}
+        self.positions: dict[BoundSymbol, int] = {}
+        self.regions: dict[BoundSymbol, int | None] = {}
+        self.last_write: dict[Proxy, int] = {}
+        region = None
+        for position, op in enumerate(trace.bound_symbols):
+            region = op.args[0] if op.sym is marks.CHECKPOINT else region
+            self.positions[op], self.regions[op] = position, region
+            self.made_by.update(dict.fromkeys(op.outputs, op))
+            self.last_write.update(dict.fromkeys(self.aliases.written_by(op), position))
+        # The operators that are taken apart, since a reduction within them is worth saving.
+        self.expanded: dict[BoundSymbol, tuple[BoundSymbol, ...]] = {}
+        self._cheap: dict[Proxy, BoundSymbol | None] = {}
+
+    def is_repeatable(self, op: BoundSymbol) -> bool:
+        """Whether it would give the same values after the forward, and do nothing else."""
+        if _is_view(op):
+            return True
+        if op.writes or op.sym.level is Level.PYTHON or not _NOT_REPEATABLE.isdisjoint(op.tags):
+            return False
+        if any(type(p) is Proxy for p in op.inputs):
+            return False
+        storages = self.aliases.storages((*op.inputs, *op.outputs))
+        return all(self.last_write.get(s, -1) < self.positions[op] for s in storages)
+
+    def cheap_recipe(self, proxy: Proxy) -> BoundSymbol | None:
+        """The operator or prim that makes it, if that may run again outside a checkpoint."""
+        if proxy not in self._cheap and (op := self.made_by.get(proxy)) is not None:
+            self._cheap.update(dict.fromkeys(op.outputs))
+            if _is_view(op):
+                self._cheap.update(dict.fromkeys(op.outputs, op))
+            elif self.is_repeatable(op) and self.is_fused(op):
+                for step in self._steps(op):
+                    recipe = None if _is_costly(step) else step
+                    self._cheap.update(dict.fromkeys(step.outputs, recipe))
+        return self._cheap.get(proxy)
+
+    def _steps(self, op: BoundSymbol) -> Sequence[BoundSymbol]:
+        if torch.Tag.pointwise in getattr(op.sym.fn, "tags", ()):
+            return (op,)
+        steps = op.replace(subsymbols=ops.lower(op, self.namer) or ()).flattened()
+        if not any(map(_is_costly, steps)):
+            return (op,)
+        self.expanded[op] = steps
+        return steps
+
+    def written_anyway(self) -> set[Proxy]:
+        """The storages that the forward puts in memory, whatever is saved."""
+        written = self.aliases.storages((*self.trace.inputs, *self.trace.output[0]))
+        # How many library calls come before each value. No kernel spans two such levels.
+        levels: dict[Proxy, int] = {}
+        for op in self.trace.bound_symbols:
+            if not _is_view(op):
+                read, is_alone = self.aliases.storages(op.inputs), not self.is_fused(op)
+                level = max((levels.get(s, 0) for s in read), default=0) + is_alone
+                levels.update(dict.fromkeys(op.outputs, level))
+                written.update(s for s in read if 0 < levels.get(s, 0) < level or is_alone)
+                written.update(op.outputs if is_alone else ())
+        return written
+
+    def checkpointed(
+        self, values: Iterable[Proxy], region: int
+    ) -> tuple[dict[Any, Any], list[Any]]:
+        """The statements of a checkpoint that lead to `values`, and what those start from."""
+        recipes: dict[Proxy, BoundSymbol] = {}
+        pending = list(dict.fromkeys(values))
+        seen = set(pending)
+        for proxy in pending:
+            op = self.made_by.get(proxy)
+            if op is not None and self.regions[op] == region and self.is_repeatable(op):
+                recipes[proxy] = op
+                pending += (fresh := [p for p in tensors_among(op.inputs) if p not in seen])
+                seen.update(fresh)
+        return recipes, [p for p in pending if p not in recipes]
+
+
+def _read_by_libraries(backward: Backward) -> set[Proxy]:
+    """The values of the forward that its backward needs in memory."""
+    if backward.whole is None:
+        return set()
+    trace = backward.whole.trace
+    aliases = Aliases(trace)
+    calls = (op for op in trace.bound_symbols if not _is_view(op) and not ops.has_lowering(op.sym))
+    return {s for op in calls for s in aliases.storages(op.inputs)}
+
+
+def _minimum_cut(
+    forward: _Forward, needed: Sequence[Any], in_memory: set[Proxy], cost: Callable[[Any], int]
+) -> tuple[list[TensorProxy], dict[Proxy, BoundSymbol]]:
+    """What to save, and how to get the rest. The sink's side of the cut is the backward's."""
+    network, recipes = Network(), {}
+    values = list(dict.fromkeys(needed))
+    seen: set[Any] = set(values)
+    for value in values:
+        recipe = forward.cheap_recipe(value)
+        is_view = recipe is not None and _is_view(recipe)
+        network.add((value, "made"), value, UNLIMITED if is_view else cost(value))
+        network.add(recipe or "source", (value, "made"))
+        if recipe is None:
+            continue
+        recipes[value] = recipe
+        if not is_view:
+            rewrite = _REWRITE * value.nbytes() * (value in in_memory)
+            network.add("source", (value, "made"), rewrite + 2 * value.nbytes() // _STEP + 1)
+        for source in tensors_among(recipe.inputs):
+            network.add(source, recipe)
+            if source not in seen:
+                seen.add(source)
+                values.append(source)
+    for value in needed:
+        network.add(value, "sink")
+    ahead = network.source_side("source", "sink")
+    saved = [p for p in values if (p, "made") in ahead and p not in ahead]
+    return saved, {p: recipe for p, recipe in recipes.items() if (p, "made") not in ahead}
+
+
+@trace_pass("Save or recompute")
+def save_or_recompute(
+    trace: Trace,
+    backwards: Sequence[Backward],
+    is_fused: Callable[[BoundSymbol], bool],
+    compile: Callable[[list[Trace]], None],
+) -> Trace:
+    """The forward, with what it saves in place of what is needed. It prepares the backwards."""
+    forward = _Forward(trace, is_fused)
+    aliases, (results, values) = forward.aliases, trace.output
+    now = dict(zip(needed_by(backwards), values))
+    forced: dict[Backward, dict[Proxy, BoundSymbol]] = {}
+    wanted, in_memory = [], set()
+    for backward in backwards:
+        own = [now[p] for p in backward.needed]
+        forced[backward] = {}
+        if backward.region is not None:
+            forced[backward], own = forward.checkpointed(own, backward.region)
+        else:
+            in_memory |= aliases.storages(now[p] for p in _read_by_libraries(backward) if p in now)
+        wanted += own
+    written = forward.written_anyway()
+    exposed = aliases.storages((*trace.inputs, *results)) - aliases.storages(wanted)
+
+    def is_copied(p: TensorProxy) -> bool:
+        is_small = p.nbytes() <= MAX_PROTECTED_BYTES and p.meta.is_dense() and p.meta.offset == 0
+        return is_small and not p.is_parameter and aliases.storage(p) in exposed
+
+    def cost(p: TensorProxy) -> int:
+        if p.is_parameter:
+            return 0
+        return p.nbytes() * (_SAVE + _WRITE * (p not in written or is_copied(p))) + 1
+
+    saved, recipes = _minimum_cut(forward, wanted, in_memory, cost)
+    # A cut may hold more than is used, where saving is free.
+    reached, pending = set(wanted), list(wanted)
+    for proxy in pending:
+        fresh = set(recipes[proxy].inputs if proxy in recipes else ()) - reached
+        reached |= fresh
+        pending += fresh
+    saved = [p for p in saved if p in reached]
+    positions: dict[Proxy, int] = {p: i for i, p in enumerate(saved)}
+    for backward in backwards:
+        own_recipes = {p: op for p, op in forced[backward].items() if p not in positions}
+        names = {p: now[p] for p in backward.needed}
+        backward.prepare(Recomputation(names, recipes | own_recipes, positions), compile)
+
+    statements: list[BoundSymbol] = []
+    for op in trace.bound_symbols:
+        steps = forward.expanded.get(op, ())
+        if any(p in positions and p not in op.outputs for step in steps for p in step.outputs):
+            statements += steps
+        elif op.sym is not marks.CHECKPOINT:
+            statements.append(op)
+    for i, proxy in enumerate(saved):
+        if is_copied(proxy):
+            saved[i] = TensorProxy(forward.namer.like(f"{proxy.name}_saved"), proxy.meta)
+            statements.append(bind_operator(torch.ops.aten.clone.default, proxy, output=saved[i]))
+    return trace.replace(bound_symbols=statements, output=(results, saved))
