@@ -205,7 +205,9 @@ def test_a_returned_intermediate_has_all_of_its_gradient(device):
         net = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)).to(device)
         kept, seen = [], []
         net[0].register_forward_hook(lambda module, args, out: kept.append(out))
-        net[1].register_forward_hook(lambda module, args, out: kept.append(out) or out.retain_grad())
+        net[1].register_forward_hook(
+            lambda module, args, out: kept.append(out) or out.retain_grad()
+        )
         y = wrap(net)(torch.ones(2, 2, 3, device=device)).square().sum()
         kept[0].register_hook(seen.append)
         found = torch.autograd.grad(y, kept[0], retain_graph=True)

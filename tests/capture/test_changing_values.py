@@ -219,7 +219,7 @@ def fills_16_bits(x, i):
     [
         *(probes, writes_a_row, fills_16_bits),
         lambda x, i: F.dropout(x[:i], training=False).mul_(2),
-        lambda x, i: F.dropout(x[:i] + 1, 0.5),
+        lambda x, i: (kept := F.dropout(x[:i] + 1, 0.5)) * (kept - 2 * (x[:i] + 1)),
         lambda x, i: F.interpolate(x[:i].view(-1, 1, 2, 2).byte().cpu(), (3, 5), mode="bilinear"),
         lambda x, i: torch.tensor(10.0 ** (7 * i)),
         lambda x, i: x.mul_(2 ** (57 + i) // 2),

@@ -208,7 +208,9 @@ def test_packed_sequences(autocast, device):
         (padded, _), (plain, _) = f(x, lengths)
         return torch.autograd.grad(padded.sum() + plain.square().sum(), list(rnn.parameters()))
 
-    assert_same(gradients(jitted), gradients(fn))
+    # Under autocast, eager sums the gradients of both calls in 16 bits.
+    for got, want in zip(gradients(jitted), gradients(fn), strict=True):
+        assert (got - want).norm() <= (2e-2 if autocast else 1e-5) * want.norm()
 
 
 @pytest.mark.parametrize(

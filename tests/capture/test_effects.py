@@ -213,7 +213,7 @@ def test_pythons_random_numbers_follow_eagers_stream():
     assert thunderlite.cache_misses(jitted) == 2
 
 
-def test_torchs_random_numbers_follow_eagers_stream(device):
+def test_random_numbers_that_torch_draws_follow_eagers_stream(device):
     generator = torch.Generator(device)
 
     def fn(x):
@@ -221,7 +221,7 @@ def test_torchs_random_numbers_follow_eagers_stream(device):
         noise = torch.randn(3, generator=generator, device=x.device)
         return noise + torch.rand_like(x) if torch.rand(()) < 0.5 else noise
 
-    jitted, runs = jit(fn, executors=["triton"]), []
+    jitted, runs = jit(fn, executors=["torch"]), []
     for run in (jitted, fn):
         torch.manual_seed(1), generator.manual_seed(2)
         runs.append([run(X.to(device)) for _ in range(8)])

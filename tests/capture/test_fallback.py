@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import thunderlite
-from tests.support import assert_same, check, jit
+from tests.support import assert_same, jit
 from thunderlite import CaptureError, FallbackWarning
 
 X = torch.tensor([3.0, 1, 2])

@@ -7,13 +7,17 @@ tensors that are no such view. `detach` makes a new root in the same memory.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from thunderlite.ir import BoundSymbol, Proxy, Tag, TensorProxy, marks
-from thunderlite.ops.operators import UNDECLARED_VIEWS, operator_symbol
+from thunderlite.ops.operators import UNDECLARED_VIEWS, versioned_writes
 
-# They look at the metadata of their argument alone.
-_NO_GRADIENT = ("detach", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
+# No gradient passes through these, or through `zeros_like` and its like.
+_NO_GRADIENT = frozenset(
+    "data detach new_empty new_empty_strided new_zeros new_ones new_full".split()
+)
+# Views through which a write goes unnoticed.
+_OWN_COUNTER = frozenset({"data", *UNDECLARED_VIEWS})
 
 
 def tensors_among(proxies: Sequence[object]) -> list[TensorProxy]:
@@ -24,22 +28,10 @@ def _is_inexact(tensor: TensorProxy) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
-def _versioned_writes(op: BoundSymbol) -> tuple[TensorProxy, ...]:
-    """Autograd doesn't see the writes that a schema leaves out."""
-    is_plain = not op.writes or op.is_composite or not hasattr(op.sym.fn, "overloadpacket")
-    return op.writes if is_plain else op.replace(sym=operator_symbol(op.sym.fn)).writes
-
-
 class Flow:
     """It errs towards yes. Positions count `statements`, and inputs are born at -1."""
 
-    def __init__(
-        self,
-        inputs: Sequence[Proxy],
-        statements: Sequence[BoundSymbol],
-        unversioned: Collection[Proxy],
-    ) -> None:
-        """`unversioned` are the results of `.data`, through which writes go unnoticed."""
+    def __init__(self, inputs: Sequence[Proxy], statements: Sequence[BoundSymbol]) -> None:
         self.statements = statements
         self.views: dict[Proxy, BoundSymbol] = {}
         self.born: dict[Proxy, int] = dict.fromkeys(inputs, -1)
@@ -55,7 +47,7 @@ class Flow:
         self._counters: dict[Proxy, Proxy] = {}
         self._last_write: dict[Proxy, int] = {}
         for position, op in enumerate(statements):
-            self._count_versions(position, op, unversioned)
+            self._count_versions(position, op)
             self._visit(position, op)
 
     def root(self, proxy: Proxy) -> Proxy:
@@ -74,11 +66,11 @@ class Flow:
         """Whether its version counter moves at that position or later."""
         return self._last_write.get(self._counters.get(proxy, proxy), -1) >= since
 
-    def _count_versions(self, position: int, op: BoundSymbol, fresh: Collection[Proxy]) -> None:
-        if Tag.VIEW in op.tags and op.inputs and op.sym.name not in UNDECLARED_VIEWS:
+    def _count_versions(self, position: int, op: BoundSymbol) -> None:
+        if Tag.VIEW in op.tags and op.inputs and op.sym.name not in _OWN_COUNTER:
             counter = self._counters.get(op.inputs[0], op.inputs[0])
-            self._counters.update({p: counter for p in op.outputs if p not in fresh})
-        for tensor in _versioned_writes(op):
+            self._counters.update(dict.fromkeys(op.outputs, counter))
+        for tensor in versioned_writes(op):
             self._last_write[self._counters.get(tensor, tensor)] = position
 
     def _visit(self, position: int, op: BoundSymbol) -> None:
@@ -96,7 +88,7 @@ class Flow:
             self._roots.update(dict.fromkeys(op.outputs, self.root(op.inputs[0])))
             return
         else:
-            made = (*tensors_among(op.outputs), *_versioned_writes(op))
+            made = (*tensors_among(op.outputs), *versioned_writes(op))
             changed = [self.root(p) for p in made if _is_inexact(p)]
             if not changed or not any(map(self.carries_gradient, read)):
                 return

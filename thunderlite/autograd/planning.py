@@ -63,10 +63,13 @@ def needs_autograd(trace: Trace) -> bool:
 
 
 def _operators(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
-    """A call that an executor has claimed stays whole, if its operators could run beside it."""
+    """A call that an executor has claimed stays whole, if its operators could run beside it.
+
+    So does `.data`, whose operator would share a version counter that it doesn't.
+    """
     can_repeat = not bsym.writes and bsym.tags.isdisjoint((Tag.RANDOM, Tag.VIEW))
     is_kept = bsym.executor is not None and (can_repeat or not bsym.grad_enabled)
-    if is_kept or not (bsym.is_composite and bsym.subsymbols):
+    if is_kept or bsym.sym.name == "data" or not (bsym.is_composite and bsym.subsymbols):
         yield bsym
     else:
         for sub in bsym.flattened():
@@ -81,8 +84,7 @@ class _Planner:
         last = self.statements[-1]
         is_open = type(last.output) is Proxy and last.sym not in _JOINED_MARKS
         self.last = [self.statements.pop()] if is_open else []
-        by_data = {p for b in trace.bound_symbols if b.sym.name == "data" for p in b.outputs}
-        self.flow = Flow(trace.inputs, self.statements, by_data)
+        self.flow = Flow(trace.inputs, self.statements)
         self.inputs, self.namer = set(trace.inputs), trace.namer()
         self.numbers = tuple(p for p in trace.inputs if isinstance(p, NumberProxy))
         self.results, self.saved = Proxy("results"), Proxy("saved")

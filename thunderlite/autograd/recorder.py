@@ -106,13 +106,9 @@ class Recorder(internals.DispatchMode):
         described = [
             TensorProxy("constant", metadata.meta_of(x)) if torch.is_tensor(x) else x for x in ir
         ]
-        try:
-            if torch.Tag.data_dependent_output in op.tags:
-                raise NotImplementedError
-            results = metadata.results_of(op, described, spec, self._numbers.from_ir)
-        except internals.NO_METADATA_ERRORS:
+        if (results := self._results_of(op, described, spec)) is None:
             cause = f"a backward needs the values of tensors, or real ones, for {op}"
-            raise Untraceable(cause, self._source()) from None
+            raise Untraceable(cause, self._source())
         statement = bind_operator(op, *ir_args, **ir_kwargs)
 
         def result(leaf: Any) -> Any:
@@ -129,6 +125,15 @@ class Recorder(internals.DispatchMode):
         output = results.spec.unflatten(map(in_trace, made))
         self.statements.append(statement.replace(output=output, source=self._source()))
         return results.spec.unflatten(made)
+
+    def _results_of(self, op: Any, flat: list[Any], spec: Any) -> metadata.Results | None:
+        if torch.Tag.data_dependent_output in op.tags:
+            return None
+        try:
+            return metadata.results_of(op, flat, spec, self._numbers.from_ir)
+        except internals.NO_METADATA_ERRORS:
+            # A gradient has the shape of what it belongs to, whatever the values are.
+            return metadata.results_on_zeros(op, flat, spec) if "backward" in op.__name__ else None
 
     def _change_metadata(self, op: Any, args: Any, kwargs: Any) -> StandIn:
         """A proxy never changes, so `squeeze_` and its like point the tensor at a view."""

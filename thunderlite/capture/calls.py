@@ -161,8 +161,7 @@ class CallRecorder:
             self.value_of(_REQUIRE_GRAD, [t for t in awaiting if t.requires_grad])
 
     def will_rewrite_history(self, tensor: TracedTensor) -> None:
-        if tensor.slot.memory.owner is not None:
-            self._operators.will_rewrite_history(tensor.slot.memory.owner)
+        self._operators.will_rewrite_history(tensor)
 
     def _as_numbers(self, value: Any) -> Any:
         return (

@@ -30,16 +30,27 @@ from thunderlite.ir import (
 )
 from thunderlite.ops import layouts, metadata
 from thunderlite.ops.metadata import TensorResult, to_ir
-from thunderlite.ops.operators import bind_operator, named_arguments, operator_symbol, out_of_place
+from thunderlite.ops.operators import (
+    bind_operator,
+    named_arguments,
+    operator_symbol,
+    out_of_place,
+    versioned_writes,
+)
 from thunderlite.transforms.dead_code import needed_for
 
 aten = torch.ops.aten
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
+_PUTS = (aten.index_put.default, aten.index_put_.default)
 _ARGUMENT_TYPES = (
     *(bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format),
     *(torch.Tensor, torch.Generator, torch.SymInt, torch.SymFloat),
 )
+
+
+def _has_masks(indices: Sequence[Any]) -> bool:
+    return any(i is not None and i.dtype in _MASK_DTYPES for i in indices)
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -92,7 +103,7 @@ class OperatorRecorder(internals.DispatchMode):
         """`differentiated` are the tensors of a call that autograd records."""
         # Once a base has changed, autograd takes its views anew, only to learn their histories.
         bases = (internals.base_of(t) for t in differentiated)
-        self._for_autograd = {b.slot.proxy for b in bases if type(b) is TracedTensor}
+        self._for_autograd: set[Proxy] = {b.slot.proxy for b in bases if type(b) is TracedTensor}
         self._for_autograd.difference_update(t.slot.proxy for t in differentiated)
         self.pending: list[BoundSymbol] = []
         # False once running the call itself would not do what `pending` says.
@@ -112,10 +123,11 @@ class OperatorRecorder(internals.DispatchMode):
             return self._constant(args[0])
         if torch.Tag.inplace_view in op.tags:
             return self._change_metadata(op, args, kwargs)
-        if op is aten.index.Tensor and any(
-            i is not None and i.dtype in _MASK_DTYPES for i in args[1]
-        ):
+        if op is aten.index.Tensor and _has_masks(args[1]):
             return self.record(op, args[0], self._without_masks(args[0], args[1]))
+        if op in _PUTS and is_recorded(args[2:3]) and _has_masks(args[1]):
+            # Its backward selects by the mask, and must know how many elements that gives.
+            args = args[0], self._without_masks(args[0], args[1]), *args[2:]
         if op is aten.select.int and self._values.of_symbol:
             hazards.check_position(self._values, *args)
         if op.namespace == "profiler":
@@ -218,8 +230,8 @@ class OperatorRecorder(internals.DispatchMode):
             statement = statement.replace(grad_enabled=False)
         for x in flat:
             if type(x) is TracedTensor and x.slot.proxy in statement.writes:
-                if x.slot.memory.owner is not None and is_recorded(flat):
-                    self.will_rewrite_history(x.slot.memory.owner)
+                if is_recorded(flat) and x.slot.proxy in versioned_writes(statement):
+                    self.will_rewrite_history(x)
                 if x.slot.memory.is_borrowed:
                     raise Unsupported("a tensor that shares a NumPy array's memory is written to")
                 if x.slot.memory.has_hidden_alias:
@@ -231,9 +243,13 @@ class OperatorRecorder(internals.DispatchMode):
         self._segments.note(statement)
         self.pending.append(statement)
 
-    def will_rewrite_history(self, tensor: torch.Tensor) -> None:
-        """One of the caller's tensors takes a gradient in place."""
-        if self._reads.call(_is_parameter_or_its_view, tensor):
+    def will_rewrite_history(self, tensor: TracedTensor) -> None:
+        """It takes a gradient in place. That matters if it is the caller's, or a view of such."""
+        root: Any = internals.base_of(tensor)
+        real = (tensor if root is None else root).slot.real
+        if real is None or not (real.is_floating_point() or real.is_complex()):
+            return
+        if self._reads.call(_is_parameter_or_its_view, real):
             raise_for_program(RuntimeError("a leaf that requires grad is changed in place"))
         self._segments.rewrites_history = True
 

@@ -16,12 +16,14 @@ import torch
 from thunderlite.capture import checks
 from thunderlite.capture.history import History, Place
 from thunderlite.capture.modes import ModeTracker, State
+from thunderlite.capture.postponing import postpone_writes
 from thunderlite.capture.reads import Reads
 from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.tensors import Tensors
-from thunderlite.capture.traced_tensor import Memory
+from thunderlite.capture.traced_tensor import Memory, Slot
 from thunderlite.capture.unsupported import Interrupted, Unsupported
 from thunderlite.ir import (
+    Aliases,
     BoundSymbol,
     Namer,
     NumberProxy,
@@ -178,21 +180,27 @@ class SegmentBuilder:
             raise Unsupported(
                 f"one call needs the values of tensors more than {MAX_SEGMENTS} times"
             )
-        if self.rewrites_history:
+        result = Proxy(self._namer.numbered("found"))
+        self.statements.append(statement.replace(output=result))
+        live = dict(self._tensors.live)
+        later, written = self._postpone(), self.written
+        if later:
+            self.written = set()
+        elif self.rewrites_history:
             raise Unsupported(
                 "an argument takes a gradient in place, and then a tensor's values are needed",
                 "Clone the argument",
             )
-        result = Proxy(self._namer.numbered("found"))
-        self.statements.append(statement.replace(output=result))
-        live = dict(self._tensors.live)
+        # A view keeps its base alive, which may be local to a call.
+        defined = {*self._carried, *(p for s in self.statements for p in s.outputs)}
+        held = self._memories(
+            [*self._kept, *(p for s in later for p in s.inputs if p in defined)], live
+        )
         finished = self._runner.finished(self.position)
         if finished is None:
-            # A view keeps its base alive, which may be local to a call.
-            defined = {*self._carried, *(p for s in self.statements for p in s.outputs)}
-            unique = {slot.proxy: n for n, slot in live.items() if slot.proxy in defined}
-            numbers = tuple(unique.values())
-            outputs = (*(live[n].proxy for n in numbers), *self._kept, result)
+            defined -= held.keys()
+            numbers = tuple({s.proxy: n for n, s in live.items() if s.proxy in defined}.values())
+            outputs = (*(live[n].proxy for n in numbers), *held, result)
             segment, inputs, at_risk = self._build(outputs, state, numbers)
             try:
                 with self._modes.as_caller():
@@ -207,12 +215,43 @@ class SegmentBuilder:
             (live[n].proxy, live[n].memory) if n in live else (Proxy("unused"), Memory())
             for n in numbers
         )
-        self._carried.update({proxy: Memory() for proxy in self._kept})
+        self._carried.update(held)
         prologue = self._reads.prologue
         source = prologue.unpack(result.name, "{0}[{1}]", prologue.inputs[3], self.position)
         self.position += 1
+        unfinished = self.rewrites_history, self._inference_flags
         self._begin(state)
+        if later:
+            self.statements, self.written = later, written
+            self.rewrites_history, self._inference_flags = unfinished
         return value, source
+
+    def _postpone(self) -> list[BoundSymbol]:
+        """Take the statements that are better left to the next segment."""
+        externals = self._tensors.externals
+        callers = {e.memory for e in self._tensors.callers} & self.written
+        if not callers:
+            return []
+        inputs = (*self._carried, *self._inputs(self.statements, ()))
+        trace = Trace(
+            "segment", inputs, tuple(self.statements), (), shared_inputs=self._shared_inputs(inputs)
+        )
+        memories = {p: externals[p].memory for p in externals} | self._carried
+        split = postpone_writes(trace, [p for p in inputs if memories.get(p) in callers])
+        if split is None:
+            return []
+        self.statements = split.now
+        return split.later
+
+    def _memories(self, proxies: Sequence[Proxy], live: dict[int, Slot]) -> dict[Proxy, Memory]:
+        """For values that the program itself may no longer hold."""
+        if not proxies:
+            return {}
+        aliases = Aliases(Trace("segment", (), tuple(self.statements), ()))
+        known: dict[Proxy, Memory] = {aliases.storage(s.proxy): s.memory for s in live.values()}
+        known.update({p: e.memory for p, e in self._tensors.externals.items()})
+        known.update(self._carried)
+        return {p: known.setdefault(aliases.storage(p), Memory()) for p in proxies}
 
     def finish(self, results: Any, objects: tuple[Any, ...], epilogue: Trace) -> Segment:
         return self._build(results, self._modes.snapshot(), (), objects, epilogue)[0]

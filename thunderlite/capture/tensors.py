@@ -122,7 +122,7 @@ class Tensors:
         # Whether it is a leaf is guarded only where the program can tell.
         is_parameter = tensor.requires_grad and tensor.is_leaf
         proxy = TensorProxy(source.name, meta, tensor.requires_grad, is_parameter)
-        external = self.externals[proxy] = External(source, tensor, Memory(owner=tensor))
+        external = self.externals[proxy] = External(source, tensor, Memory())
         traced = self._by_real[id(tensor)] = self.new(proxy, external.memory)
         traced.slot.real = tensor
         self.callers.append(external)

@@ -23,8 +23,6 @@ class Memory:
     is_borrowed: bool = False
     # Whether it is the caller's and is reached through `.data`, whose writes autograd must not see.
     has_hidden_alias: bool = False
-    # The caller's tensor that lives in it, if any.
-    owner: torch.Tensor | None = None
 
 
 @dataclass(eq=False)

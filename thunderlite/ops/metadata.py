@@ -91,6 +91,20 @@ def results_of(op: Any, flat: list[Any], spec: Any, from_ir: Callable[[Any], Any
     return results
 
 
+def results_on_zeros(op: Any, flat: list[Any], spec: Any) -> Results | None:
+    """For an operator that fake tensors don't know: ask its kernel. Values must not matter."""
+    symbol = operator_symbol(op)
+    is_plain = op.namespace == "aten" and not symbol.tags and not symbol.written
+    if not is_plain or torch.Tag.dynamic_output_shape in op.tags or any(map(_is_dynamic, flat)):
+        return None
+    zeros = (layouts.zeros_like(x.meta) if isinstance(x, TensorProxy) else x for x in flat)
+    args, kwargs = spec.unflatten(zeros)
+    leaves, result_spec = trees.flatten(op(*args, **kwargs))
+    if not all(torch.is_tensor(x) and x.layout == torch.strided for x in leaves):
+        return None
+    return Results(tuple(TensorResult(meta_of(x)) for x in leaves), result_spec)
+
+
 def result_dtype(op: Any, args: Any, kwargs: Any) -> torch.dtype:
     """The dtype of the result of a pointwise operator, which sizes and values have no part in."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -87,6 +88,16 @@ def _undeclared_writes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     if not named.get("training", "_stats" in op.__name__):
         return ()
     return tuple(i for i, name in enumerate(named) if name in ("running_mean", "running_var"))
+
+
+def versioned_writes(op: BoundSymbol) -> tuple[TensorProxy, ...]:
+    """The writes that autograd sees. Of ATen's, those are to `self` in place, and to `out=`."""
+    fn: Any = op.sym.fn
+    if not op.writes or op.is_composite or getattr(fn, "namespace", None) != "aten":
+        return op.writes
+    is_in_place = op.sym.name.endswith("_")
+    written = tuple(at for at in op.sym.written if is_in_place or type(at) is str)
+    return op.replace(sym=replace(op.sym, written=written)).writes
 
 
 @functools.cache
