@@ -47,7 +47,8 @@ class TritonExecutor(FusionExecutor):
         return device_type == "cuda"
 
     def can_fuse(self, bsym: BoundSymbol) -> bool:
-        if not ops.has_lowering(bsym.sym):
+        is_prim = isinstance(bsym.sym, ops.Prim)
+        if not (is_prim or ops.has_lowering(bsym.sym)):
             return False
         # A lowering makes sure that all its tensors are on one device.
         tensors = (t for t in (*bsym.outputs, *bsym.inputs) if isinstance(t, TensorProxy))
@@ -56,6 +57,8 @@ class TritonExecutor(FusionExecutor):
             compiler.warm_up()
         elif kind != "cpu" or not is_interpreted():
             return False
+        if is_prim:
+            return True
         arguments = _key((bsym.args, tuple(bsym.kwargs.items()), bsym.output))
         key = bsym.sym, arguments, torch.are_deterministic_algorithms_enabled()
         answer = self._lowerable.get(key)

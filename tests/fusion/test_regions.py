@@ -6,7 +6,7 @@ import torch
 import thunderlite
 from tests.support import check, fusions, jit, names
 from thunderlite.extend import OperatorExecutor
-from thunderlite.fusion import regions
+from thunderlite.fusion import levels
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_work_in_chunks_stays_in_chunks(device, monkeypatch):
     def fn(x):
         return sum(torch.mm(x[i % 4 :][:1], x[:, i // 4 % 4 :]).tanh().sum() for i in range(16))
 
-    monkeypatch.setattr(regions, "MEMORY_BUDGET", 32)
+    monkeypatch.setattr(levels, "MEMORY_BUDGET", 32)
     assert peak_live_products(fn, device) <= 6
 
 

@@ -99,7 +99,13 @@ def _with_outputs(step: BoundSymbol, swaps: Mapping[Any, Any]) -> BoundSymbol:
 def _recompute(trace: Trace, how: Recomputation, needed: Sequence[TensorProxy]) -> Trace:
     trace = how._with_steps(trace, needed)
     count, box = len(how.positions), Proxy("saved")
+    # All that doesn't depend on a cotangent could run at once, and would then have to be kept.
+    varying, statements = set(tensors_among(trace.inputs[count:])), []
+    for op in trace.bound_symbols:
+        if varying.isdisjoint(op.inputs):
+            statements.append(op if op.tags - {Tag.MAY_RAISE} or op.writes else op.tagged(Tag.LATE))
+        else:
+            statements.append(op)
+            varying.update((*op.outputs, *op.writes))
     unpack = _TAKE.bind(box, output=trace.inputs[:count])
-    return trace.replace(
-        inputs=(box, *trace.inputs[count:]), bound_symbols=(unpack, *trace.bound_symbols)
-    )
+    return trace.replace(inputs=(box, *trace.inputs[count:]), bound_symbols=(unpack, *statements))

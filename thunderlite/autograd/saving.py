@@ -71,6 +71,12 @@ class _Forward:
         # The operators that are taken apart, since a reduction within them is worth saving.
         self.expanded: dict[BoundSymbol, tuple[BoundSymbol, ...]] = {}
         self._cheap: dict[Proxy, BoundSymbol | None] = {}
+        # The storages that the forward puts in memory, whatever is saved.
+        self.written = self.aliases.storages((*trace.inputs, *trace.output[0]))
+        # Those that go from one kernel to a later one, as a residual stream does. Making them again
+        # would lead back through every layer.
+        self.handed_on: set[Proxy] = set()
+        self._find_writes()
 
     def is_repeatable(self, op: BoundSymbol) -> bool:
         """Whether it would give the same values after the forward, and do nothing else."""
@@ -89,7 +95,7 @@ class _Forward:
             self._cheap.update(dict.fromkeys(op.outputs))
             if _is_view(op):
                 self._cheap.update(dict.fromkeys(op.outputs, op))
-            elif self.is_repeatable(op) and self.is_fused(op):
+            elif self.is_repeatable(op) and self.is_fused(op) and proxy not in self.handed_on:
                 for step in self._steps(op):
                     recipe = None if _is_costly(step) else step
                     self._cheap.update(dict.fromkeys(step.outputs, recipe))
@@ -104,19 +110,21 @@ class _Forward:
         self.expanded[op] = steps
         return steps
 
-    def written_anyway(self) -> set[Proxy]:
-        """The storages that the forward puts in memory, whatever is saved."""
-        written = self.aliases.storages((*self.trace.inputs, *self.trace.output[0]))
-        # How many library calls come before each value. No kernel spans two such levels.
+    def _find_writes(self) -> None:
+        # How many library calls come before each value. No kernel spans two such levels. At 0 is
+        # what any kernel can make for itself, from inputs and seeds.
         levels: dict[Proxy, int] = {}
         for op in self.trace.bound_symbols:
-            if not _is_view(op):
-                read, is_alone = self.aliases.storages(op.inputs), not self.is_fused(op)
-                level = max((levels.get(s, 0) for s in read), default=0) + is_alone
-                levels.update(dict.fromkeys(op.outputs, level))
-                written.update(s for s in read if 0 < levels.get(s, 0) < level or is_alone)
-                written.update(op.outputs if is_alone else ())
-        return written
+            if _is_view(op):
+                continue
+            read, is_alone = self.aliases.storages(op.inputs), not self.is_fused(op)
+            level = max((levels.get(s, 0) for s in read), default=0) + is_alone
+            levels.update({p: level for p in tensors_among(op.outputs) if p.ndim})
+            if is_alone:
+                self.written.update((*read, *op.outputs))
+            else:
+                self.handed_on.update(s for s in read if 0 < levels.get(s, 0) < level)
+        self.written |= self.handed_on
 
     def checkpointed(
         self, values: Iterable[Proxy], region: int
@@ -195,7 +203,6 @@ def save_or_recompute(
         else:
             in_memory |= aliases.storages(now[p] for p in _read_by_libraries(backward) if p in now)
         wanted += own
-    written = forward.written_anyway()
     exposed = aliases.storages((*trace.inputs, *results)) - aliases.storages(wanted)
 
     def is_copied(p: TensorProxy) -> bool:
@@ -205,7 +212,7 @@ def save_or_recompute(
     def cost(p: TensorProxy) -> int:
         if p.is_parameter:
             return 0
-        return p.nbytes() * (_SAVE + _WRITE * (p not in written or is_copied(p))) + 1
+        return p.nbytes() * (_SAVE + _WRITE * (p not in forward.written or is_copied(p))) + 1
 
     saved, recipes = _minimum_cut(forward, wanted, in_memory, cost)
     # A cut may hold more than is used, where saving is free.

@@ -1,18 +1,17 @@
 """Groups the statements that fusion executors claimed into regions, by the flow of data.
 
-Each statement gets a level, which rises across every dependency that one region can't hold, such
-as a library call. Statements of one level can't form a cycle, so they make a region. Views belong
-to no level: every region that needs one gets a copy, and PyTorch takes those that others need.
+`levels` decides which go together. Views belong to no group: every region that needs one gets a
+copy, and PyTorch takes those that others need.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from thunderlite.fusion import pieces
+from thunderlite.fusion.levels import Node, grouped
 from thunderlite.ir import (
     Aliases,
     BoundSymbol,
@@ -26,128 +25,10 @@ from thunderlite.ir import (
 )
 from thunderlite.ir.aliases import dependencies_first
 
-# A region needs all its inputs and outputs in memory at once. Programs that work in chunks to save
-# memory would lose that, so regions stop growing sideways at this many bytes of intermediates.
-MEMORY_BUDGET = 256 << 20
-# However large they are, a region may always wait for this many results of library calls.
-_FEW_INPUTS = 6
-
 
 class Region(NamedTuple):
     executor: str
     trace: Trace
-
-
-@dataclass(eq=False, slots=True)
-class _Node:
-    position: int
-    bsym: BoundSymbol
-    # Who fuses it, and on which device. None for a statement that runs alone.
-    kind: Hashable
-    # For each node that must come first, whether one region could hold both.
-    needs: dict[_Node, bool] = field(default_factory=dict)
-    users: dict[_Node, bool] = field(default_factory=dict)
-    level: int = 0
-
-    def nbytes(self) -> int:
-        return sum([p.nbytes() for p in self.bsym.outputs if isinstance(p, TensorProxy)])
-
-
-def _bytes_awaited(group: Collection[_Node]) -> int:
-    return sum(n.nbytes() for n in {n for node in group for n in node.needs}.difference(group))
-
-
-def _bytes_exported(group: Collection[_Node]) -> int:
-    members = set(group)
-    return sum(node.nbytes() for node in group if not members.issuperset(node.users))
-
-
-def _assign_levels(nodes: list[_Node]) -> None:
-    awaited: dict[int, set[_Node]] = {}
-    totals: dict[int, int] = {}
-    for node in nodes:
-        node.level = max((n.level + (not soft) for n, soft in node.needs.items()), default=0)
-        calls = {n for n in node.needs if n.kind is None}
-        if node.kind is None or not calls:
-            continue
-        while (
-            len(held := awaited.setdefault(node.level, set())) >= _FEW_INPUTS
-            and totals[node.level] > MEMORY_BUDGET
-            and not calls <= held
-        ):
-            node.level += 1
-        totals[node.level] = totals.get(node.level, 0) + sum(n.nbytes() for n in calls - held)
-        held |= calls
-
-
-def _components(nodes: list[_Node]) -> list[list[_Node]]:
-    """The connected parts of each level, in program order."""
-
-    seen: set[_Node] = set()
-    found = []
-    for node in nodes:
-        if node.kind is not None and node not in seen:
-            seen.add(node)
-            found.append(component := [node])
-            for member in component:
-                for n in (*member.needs, *member.users):
-                    if n.level == node.level and n not in seen:
-                        seen.add(n)
-                        component.append(n)
-    return found
-
-
-def _sink(nodes: list[_Node]) -> None:
-    """Delay work that makes more than it holds, such as a cast of a weight, until it is used."""
-    # Nothing comes after the last level.
-    last = max((node.level for node in nodes), default=0)
-    for component in sorted(
-        _components([n for n in nodes if n.level < last]), key=lambda c: -c[0].level
-    ):
-        members = set(component)
-        limits = [
-            user.level - (not soft)
-            for node in component
-            for user, soft in node.users.items()
-            if user not in members
-        ]
-        if limits and _bytes_awaited(component) < _bytes_exported(component):
-            for node in component:
-                node.level = min(limits)
-
-
-def _merge_neighbours(nodes: list[_Node]) -> list[list[_Node]]:
-    """Join components that follow one another by level, unless a library call lies between them."""
-    components = sorted(_components(nodes), key=lambda c: c[0].level)
-    if len(components) == 1:
-        return [sorted(components[0], key=lambda node: node.position)]
-    # Sets of components as bits: all that a node depends on, and those that it can't be fused with.
-    ancestors: dict[_Node, tuple[int, int]] = {}
-    bits = {node: 1 << i for i, component in enumerate(components) for node in component}
-    units = [*components, *([node] for node in nodes if node.kind is None)]
-    for unit in sorted(units, key=lambda u: u[0].level):
-        reached = blocked = 0
-        for node in unit:
-            for need, soft in node.needs.items():
-                if need.level < node.level:
-                    inherited = ancestors[need][0] | bits.get(need, 0)
-                    reached |= inherited
-                    blocked |= ancestors[need][1] if soft else inherited
-        ancestors.update(dict.fromkeys(unit, (reached, blocked)))
-
-    groups: list[list[_Node]] = []
-    group_bits = group_bytes = 0
-    for component in components:
-        first = component[0]
-        held = _bytes_awaited(component) + _bytes_exported(component)
-        fits = groups and groups[-1][0].kind == first.kind and group_bytes + held <= MEMORY_BUDGET
-        if not fits or ancestors[first][1] & group_bits:
-            groups.append([])
-            group_bits = group_bytes = 0
-        groups[-1] += component
-        group_bits |= bits[first]
-        group_bytes += held
-    return [sorted(group, key=lambda node: node.position) for group in groups]
 
 
 class _Partition:
@@ -163,16 +44,16 @@ class _Partition:
         self.views = {p: b for b in trace.bound_symbols if _is_plain_view(b) for p in b.outputs}
         self.sizes = {p.symbol: p for p in trace.inputs if isinstance(p, NumberProxy)}
 
-    def nodes(self) -> list[_Node]:
-        nodes: dict[int, _Node] = {}
-        producer: dict[Proxy, _Node] = {}
+    def nodes(self) -> list[Node]:
+        nodes: dict[int, Node] = {}
+        producer: dict[Proxy, Node] = {}
         constraints = order_constraints(self.trace, self.aliases)
         for i, bsym in enumerate(self.trace.bound_symbols):
             if _is_plain_view(bsym):
                 continue
             tensors = (t for t in (*bsym.outputs, *bsym.inputs) if isinstance(t, TensorProxy))
             kind = (bsym.executor, next(tensors).device) if bsym.executor in self.fusers else None
-            node = nodes[i] = _Node(i, bsym, kind)
+            node = nodes[i] = Node(i, bsym, kind)
             edges = [(nodes[j], not hard) for j, hard in constraints[i].items() if j in nodes]
             written = self.aliases.written_by(bsym)
             for p in bsym.inputs:
@@ -183,6 +64,10 @@ class _Partition:
                     p = self.views[p].inputs[0]
                 if p in producer:
                     edges.append((producer[p], soft))
+                    if kind is not None and producer[p].kind is None:
+                        node.reads.append(p)
+                elif kind is not None:
+                    node.reads.append(p)
             for need, soft in edges:
                 soft = (
                     soft and kind is not None and need.kind == kind and node.needs.get(need, True)
@@ -223,7 +108,7 @@ class _Partition:
             executor, Trace("region", tuple(inputs), tuple(statements), (), shared_inputs=shared)
         )
 
-    def cut(self, group: list[_Node]) -> list[list[_Node]]:
+    def cut(self, group: list[Node]) -> list[list[Node]]:
         if len(group) <= pieces.MAX_WHOLE or group[0].bsym.executor not in self.in_pieces:
             return [group]
         positions = {node: i for i, node in enumerate(group)}
@@ -244,15 +129,11 @@ class _Partition:
 
     def steps(self) -> list[BoundSymbol | Region]:
         nodes = self.nodes()
-        _assign_levels(nodes)
-        _sink(nodes)
-        groups = {
-            piece[-1]: piece for group in _merge_neighbours(nodes) for piece in self.cut(group)
-        }
+        groups = {piece[-1]: piece for group in grouped(nodes) for piece in self.cut(group)}
         # A region stands where its last statement stood, unless something needs it sooner.
         leader = {node: last for last, group in groups.items() for node in group}
 
-        def needs(node: _Node) -> list[_Node]:
+        def needs(node: Node) -> list[Node]:
             found = {leader.get(n, n) for member in groups.get(node, [node]) for n in member.needs}
             return sorted(found - {node}, key=lambda n: n.position)
 

@@ -19,6 +19,7 @@ class Tag(enum.Enum):
     EFFECT = "It acts outside the trace, so it keeps its order among other effects."
     MAY_RAISE = "It can fail on the values that it is given, not only on their metadata."
     CONTEXT_MANAGER = "It enters or leaves a grad or autocast mode."
+    LATE = "It runs next to its use, though it could run earlier, as work that is done again does."
     DONT_DCE = "It stays even if nothing uses it."
 
     # Passes look tags up all the time, and the hash of `Enum` is written in Python.

@@ -64,6 +64,8 @@ def cse(trace: Trace) -> Trace:
         if (
             not bsym.outputs
             or bsym.sym.level is Level.PYTHON
+            # A constant of a lowering is free within a kernel, and a tensor in memory if shared.
+            or (bsym.sym.level is Level.PRIM and not bsym.inputs)
             or not _NEVER_MERGED.isdisjoint(bsym.tags)
             or not written.isdisjoint(aliases.storages(original.inputs))
             or any(last_write.get(storage, -1) > i for storage in made)

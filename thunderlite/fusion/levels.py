@@ -1,0 +1,203 @@
+"""Decides which statements share a region.
+
+Each gets a level, which rises across every dependency that one region can't hold, such as a library
+call. Statements of one level can't form a cycle, so they can make a region.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass, field
+
+from thunderlite.ir import BoundSymbol, Proxy, Tag, TensorProxy, sizes
+
+# A region needs all its inputs and outputs in memory at once. Programs that work in chunks to save
+# memory would lose that, so regions stop growing sideways at this many bytes of intermediates.
+MEMORY_BUDGET = 256 << 20
+# However large they are, a region may always wait for this many results of library calls.
+_FEW_INPUTS = 6
+# How many levels a library call waits for a value that is recomputed along with other work.
+_LONGEST_WAIT = 4
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    position: int
+    bsym: BoundSymbol
+    # Who fuses it, and on which device. None for a statement that runs alone.
+    kind: Hashable
+    # For each node that must come first, whether one region could hold both.
+    needs: dict[Node, bool] = field(default_factory=dict)
+    users: dict[Node, bool] = field(default_factory=dict)
+    level: int = 0
+    # What it reads from memory, whichever region it is in.
+    reads: list[Proxy] = field(default_factory=list)
+    # The lowest level that it may have, and the nodes with which it shares a large read there.
+    floor: int = 0
+    partners: list[Node] = field(default_factory=list)
+
+    def nbytes(self) -> int:
+        return sum([p.nbytes() for p in self.bsym.outputs if isinstance(p, TensorProxy)])
+
+
+def _bytes_awaited(group: Collection[Node]) -> int:
+    return sum(n.nbytes() for n in {n for node in group for n in node.needs}.difference(group))
+
+
+def _bytes_exported(group: Collection[Node]) -> int:
+    members = set(group)
+    return sum(node.nbytes() for node in group if not members.issuperset(node.users))
+
+
+def _assign_levels(nodes: list[Node]) -> None:
+    awaited: dict[int, set[Node]] = {}
+    totals: dict[int, int] = {}
+    for node in nodes:
+        node.level = max([node.floor, *(n.level + (not soft) for n, soft in node.needs.items())])
+        calls = {n for n in node.needs if n.kind is None}
+        if node.kind is None or not calls:
+            continue
+        while (
+            len(held := awaited.setdefault(node.level, set())) >= _FEW_INPUTS
+            and totals[node.level] > MEMORY_BUDGET
+            and not calls <= held
+        ):
+            node.level += 1
+        totals[node.level] = totals.get(node.level, 0) + sum(n.nbytes() for n in calls - held)
+        held |= calls
+
+
+def _find_floors(nodes: list[Node]) -> None:
+    """Recomputed values are made where they are used, since making them early is saving them.
+
+    One that only library calls use joins a kernel that reads its source anyway, if those calls can
+    wait for that. So a product is made again along with the gradients of its factors.
+    """
+    late = [n for n in nodes if n.kind is not None and Tag.LATE in n.bsym.tags]
+    is_late, fused_at = set(late), dict[Node, int]()
+    for node in reversed(late):
+        users = (
+            u for u, soft in node.users.items() if soft and (u in fused_at or u not in is_late)
+        )
+        if levels := [fused_at.get(u, u.level) for u in users]:
+            node.floor = fused_at[node] = min(levels)
+    readers: dict[Proxy, list[Node]] = {}
+    for node in nodes:
+        for p in node.reads if node in fused_at or node not in is_late else ():
+            readers.setdefault(p, []).append(node)
+    # For each of the others, the kernels that read as much as it makes, and that it could join.
+    hosts: dict[Node, set[Node]] = {}
+    for node in (n for n in late if n not in fused_at):
+        large = (p for p in node.reads if _elements([p]) >= _elements(node.bsym.outputs))
+        hosts[node] = {r for p in large for r in readers.get(p, ())}
+        for need in node.needs:
+            is_large = _elements(need.bsym.outputs) >= _elements(node.bsym.outputs)
+            hosts[node].update(hosts.get(need) or [need] * (need in fused_at and is_large))
+    for node in reversed(late):
+        limits = [
+            u.floor if u in is_late else u.level - (not soft) for u, soft in node.users.items()
+        ]
+        if node in fused_at:
+            pairs = zip(node.users, limits)
+            node.floor = min(
+                [node.floor, *(n for u, n in pairs if u in is_late or not _ends_soon(u))]
+            )
+            continue
+        node.floor = min(limits, default=0)
+        can_wait = all(u not in is_late and _ends_soon(u) for u in node.users)
+        near = [(fused_at.get(h, h.level), h.position, h) for h in hosts[node] if can_wait]
+        if near := [h for h in near if node.floor <= h[0] <= node.floor + _LONGEST_WAIT]:
+            node.floor, _, host = min(near)
+            node.partners.append(host)
+            host.partners.append(node)
+
+
+def _elements(proxies: Iterable[Proxy]) -> int:
+    return max((sizes.hint(p.numel()) for p in proxies if isinstance(p, TensorProxy)), default=0)
+
+
+def _ends_soon(node: Node) -> bool:
+    """Whether no library call waits for it, as none does for the gradient of a weight."""
+    return all(
+        user.kind is not None and not any(u.kind is None for u in user.users) for user in node.users
+    )
+
+
+def _components(nodes: list[Node]) -> list[list[Node]]:
+    """The connected parts of each level, in program order."""
+
+    seen: set[Node] = set()
+    found = []
+    for node in nodes:
+        if node.kind is not None and node not in seen:
+            seen.add(node)
+            found.append(component := [node])
+            for member in component:
+                for n in (*member.needs, *member.users, *member.partners):
+                    if n.level == node.level and n not in seen:
+                        seen.add(n)
+                        component.append(n)
+    return found
+
+
+def _sink(nodes: list[Node]) -> None:
+    """Delay work that makes more than it holds, such as a cast of a weight, until it is used."""
+    # Nothing comes after the last level.
+    last = max((node.level for node in nodes), default=0)
+    for component in sorted(
+        _components([n for n in nodes if n.level < last]), key=lambda c: -c[0].level
+    ):
+        members = set(component)
+        limits = [
+            user.level - (not soft)
+            for node in component
+            for user, soft in node.users.items()
+            if user not in members
+        ]
+        if limits and _bytes_awaited(component) < _bytes_exported(component):
+            for node in component:
+                node.level = min(limits)
+
+
+def _merge_neighbours(nodes: list[Node]) -> list[list[Node]]:
+    """Join components that follow one another by level, unless a library call lies between them."""
+    components = sorted(_components(nodes), key=lambda c: c[0].level)
+    if len(components) == 1:
+        return [sorted(components[0], key=lambda node: node.position)]
+    # Sets of components as bits: all that a node depends on, and those that it can't be fused with.
+    ancestors: dict[Node, tuple[int, int]] = {}
+    bits = {node: 1 << i for i, component in enumerate(components) for node in component}
+    units = [*components, *([node] for node in nodes if node.kind is None)]
+    for unit in sorted(units, key=lambda u: u[0].level):
+        reached = blocked = 0
+        for node in unit:
+            for need, soft in node.needs.items():
+                if need.level < node.level:
+                    inherited = ancestors[need][0] | bits.get(need, 0)
+                    reached |= inherited
+                    blocked |= ancestors[need][1] if soft else inherited
+        ancestors.update(dict.fromkeys(unit, (reached, blocked)))
+
+    groups: list[list[Node]] = []
+    group_bits = group_bytes = 0
+    for component in components:
+        first = component[0]
+        held = _bytes_awaited(component) + _bytes_exported(component)
+        fits = groups and groups[-1][0].kind == first.kind and group_bytes + held <= MEMORY_BUDGET
+        if not fits or ancestors[first][1] & group_bits:
+            groups.append([])
+            group_bits = group_bytes = 0
+        groups[-1] += component
+        group_bits |= bits[first]
+        group_bytes += held
+    return [sorted(group, key=lambda node: node.position) for group in groups]
+
+
+def grouped(nodes: list[Node]) -> list[list[Node]]:
+    """The fused ones among `nodes`, which are in program order, by region."""
+    _assign_levels(nodes)
+    if any(Tag.LATE in node.bsym.tags for node in nodes):
+        _find_floors(nodes)
+        _assign_levels(nodes)
+    _sink(nodes)
+    return _merge_neighbours(nodes)
