@@ -6,7 +6,7 @@ PY ?= $(VENV)/bin/python
 SETUP := $(if $(filter $(VENV)/bin/python,$(PY)),$(VENV)/.installed)
 WORKERS ?= 2
 
-.PHONY: setup demo test test-full lint bench
+.PHONY: setup demo finetune test test-full lint bench
 
 setup: $(SETUP)
 
@@ -17,6 +17,9 @@ $(VENV)/.installed: pyproject.toml
 
 demo: setup
 	$(PY) examples/demo.py
+
+finetune: setup
+	$(PY) examples/finetune.py
 
 test: setup
 	$(PY) -m pytest -q -n $(WORKERS)
@@ -32,4 +35,5 @@ lint: setup
 
 bench: setup
 	$(PY) benchmarks/llama_forward.py
+	$(PY) benchmarks/training.py
 	$(PY) benchmarks/long_chain.py

@@ -1,6 +1,8 @@
 """Stock architectures compile whole in training, and match eager."""
 
 import copy
+import pathlib
+import runpy
 
 import pytest
 import torch
@@ -54,9 +56,9 @@ def compare(name, device, executors):
         inputs = {key: value.to(device) for key, value in make_inputs().items()}
         if "LM" in name or name == "lora_llama":
             inputs["labels"] = inputs["input_ids"]
-        if name == "resnet18":
+        if "x" in inputs:
             # The last batch norms see one pixel of each image, and of two they keep only the sign.
-            inputs["x"] = torch.randn(16, 3, 32, 32).to(device)
+            inputs["x"] = torch.randn(16, *inputs["x"].shape[1:]).to(device)
         losses = [loss_of(run(**inputs)) for run in (jitted, theirs)]
         assert_same(*losses, rtol=1e-4, atol=1e-4)
         for run, loss in zip((jitted, theirs), losses):
@@ -130,3 +132,10 @@ def test_bfloat16_gradients_are_as_exact_as_eagers(device):
     want = gradients(exact)
     ours, eager = (gradients(run) - want for run in (jit(model, executors=["triton"]), model))
     assert ours.norm() <= 2 * eager.norm()
+
+
+def test_the_example_follows_eagers_loss_curve(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["finetune.py", "--tiny"])
+    runpy.run_path(pathlib.Path(__file__).parents[1] / "examples/finetune.py", run_name="__main__")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line[3:4] == "-"]
+    assert len(rows) == 10 and float(rows[-1][2]) < 0.7 * float(rows[0][2])

@@ -352,7 +352,7 @@ def test_a_large_model_gives_its_last_gradients_first():
     y = jit(net)(x)
     assert len(nodes_behind(y)) >= 4
     got = torch.autograd.grad(y.sum(), list(net.parameters()))
-    assert order[:3] == [5, 4, 3] or set(order[:2]) == {4, 5}
+    assert set(order[:2]) == {4, 5} and set(order[-2:]) == {0, 1}
     assert_same(got, torch.autograd.grad(net(x).sum(), list(net.parameters())))
 
 

@@ -14,6 +14,7 @@ import thunderlite
 from tests.autograd.checking import agree, agree_on, leaf, saved_by
 from tests.support import assert_same, jit, names
 from thunderlite.autograd.max_flow import Network
+from thunderlite.fusion import levels
 
 
 def saved_beyond_inputs(fn, *args, executor="triton"):
@@ -157,3 +158,18 @@ def test_the_cut_is_a_minimum(seed):
 
     sides = ({0, *rest} for n in range(7) for rest in itertools.combinations(range(1, 7), n))
     assert capacity(network.source_side(0, 7)) == min(map(capacity, sides))
+
+
+def test_values_are_made_again_in_the_kernels_that_use_them(monkeypatch, device):
+    def fn(x, *weights):
+        for gate, up, down in zip(*[iter(weights)] * 3):
+            x = x + (F.silu(x @ gate) * (x @ up)) @ down / 100
+        return x
+
+    # As for large tensors, no region takes in unrelated work.
+    monkeypatch.setattr(levels, "MEMORY_BUDGET", 1)
+    shapes = [(4, 8), *[(8, 16), (8, 16), (16, 8)] * 3]
+    jitted = agree_on(fn, *shapes, device=device, rtol=1e-3, atol=1e-4)
+    steps = thunderlite.last_backward_traces(jitted)[-1].bound_symbols
+    wide = [b for b in steps if b.sym.kernels and b.outputs[0].shape == (4, 16)]
+    assert [(len(b.sym.kernels), len(b.inputs), len(b.outputs)) for b in wide] == [(1, 3, 3)] * 3

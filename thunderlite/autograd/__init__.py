@@ -1,6 +1,6 @@
 """The autograd transform, and the nodes that join its backward traces to PyTorch's autograd.
 
-docs/training.md explains the steps: `flow`, `cuts`, `replay`, `saving`, `nodes`.
+docs/training.md explains the steps.
 """
 
 from thunderlite.autograd.nodes import Backward

@@ -8,7 +8,8 @@ its last layers are accumulated, or sent, while the others are still being worke
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from thunderlite.autograd.flow import Flow, tensors_among
 from thunderlite.ir import Proxy, TensorProxy, marks
@@ -16,6 +17,15 @@ from thunderlite.ir import Proxy, TensorProxy, marks
 # A cut by size leaves at most about this many nodes, each with this many bytes of parameters.
 _NODES = 8
 _LEAST_BYTES = 8 << 20
+
+
+class _Place(NamedTuple):
+    """A place for a cut. The least is the best."""
+
+    tensors: int
+    width: int
+    position: int
+    used: int
 
 
 def needed_cuts(flow: Flow, watched: Mapping[int, Sequence[Proxy]]) -> set[int]:
@@ -33,26 +43,30 @@ def needed_cuts(flow: Flow, watched: Mapping[int, Sequence[Proxy]]) -> set[int]:
     return cuts
 
 
-def _widths(flow: Flow) -> list[int]:
-    """For each position, the bytes of the gradients that would cross a cut after it."""
+def _crossing(flow: Flow, weight: Callable[[TensorProxy], int]) -> list[int]:
+    """For each position, the total weight of the gradients that would cross a cut after it."""
     steps = [0] * (len(flow.statements) + 1)
     for root, (first, *_) in flow.changes.items():
         if first >= 0 and isinstance(root, TensorProxy) and flow.last_use.get(root, -1) > first:
-            steps[first] += root.nbytes()
-            steps[flow.last_use[root]] -= root.nbytes()
+            steps[first] += weight(root)
+            steps[flow.last_use[root]] -= weight(root)
     return list(itertools.accumulate(steps))
 
 
 def cuts_by_size(flow: Flow, inputs: Sequence[Proxy], others: Collection[int]) -> set[int]:
-    """Once a node has its share of the parameters, it ends at the narrowest place that follows."""
+    """Once a node has its share of the parameters, it ends at the narrowest place that follows.
+
+    Where one tensor crosses, as between two blocks, a cut costs the backward's kernels little.
+    """
     waiting: dict[Proxy, int] = {p: p.nbytes() for p in tensors_among(inputs) if p.is_parameter}
     share = max(sum(waiting.values()) // _NODES, _LEAST_BYTES)
     if sum(waiting.values()) < 2 * share:
         return set()
-    widths, cuts = _widths(flow), set()
+    counts, widths = _crossing(flow, lambda _: 1), _crossing(flow, TensorProxy.nbytes)
+    cuts = set()
     # The bytes of the parameters used so far, in all and by the last cut.
     used = passed = 0
-    best: tuple[int, int, int] | None = None
+    best: _Place | None = None
     in_checkpoint = False
     for position, op in enumerate(flow.statements):
         if op.sym is marks.CHECKPOINT:
@@ -62,11 +76,11 @@ def cuts_by_size(flow: Flow, inputs: Sequence[Proxy], others: Collection[int]) -
         if position in others:
             passed, best = used, None
         elif used - passed >= share and position in flow.changed_at and not in_checkpoint:
-            here = widths[position], position, used
+            here = _Place(counts[position], widths[position], position, used)
             best = min(best or here, here)
-            if used - best[2] >= share // 2 and waiting:
-                cuts.add(best[1])
-                passed, best = best[2], None
+            if used - best.used >= (share // 2 if best.tensors == 1 else 3 * share):
+                cuts.add(best.position)
+                passed, best = best.used, None
     return cuts
 
 

@@ -6,6 +6,7 @@ call. Statements of one level can't form a cycle, so they can make a region.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ MEMORY_BUDGET = 256 << 20
 _FEW_INPUTS = 6
 # How many levels a library call waits for a value that is recomputed along with other work.
 _LONGEST_WAIT = 4
+_FEW_SIBLINGS = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -105,11 +107,23 @@ def _find_floors(nodes: list[Node]) -> None:
             continue
         node.floor = min(limits, default=0)
         can_wait = all(u not in is_late and _ends_soon(u) for u in node.users)
-        near = [(fused_at.get(h, h.level), h.position, h) for h in hosts[node] if can_wait]
-        if near := [h for h in near if node.floor <= h[0] <= node.floor + _LONGEST_WAIT]:
+        near = [(fused_at.get(h, h.level), h.position, h) for h in hosts[node] if h.kind == node.kind]
+        near = [h for h in near if node.floor <= h[0] <= node.floor + _LONGEST_WAIT]
+        if near and can_wait:
             node.floor, _, host = min(near)
             node.partners.append(host)
             host.partners.append(node)
+
+
+def _pair_siblings(nodes: list[Node]) -> None:
+    """The few users of a library call's result read it once, however much else they hold."""
+    for call in nodes:
+        if call.kind is None and 1 < len(call.users) <= _FEW_SIBLINGS:
+            size = _elements(call.bsym.outputs)
+            whole = [u for u in call.users if u.kind and _elements(u.bsym.outputs) == size]
+            for one, other in itertools.permutations(whole, 2):
+                if one.kind == other.kind:
+                    one.partners.append(other)
 
 
 def _elements(proxies: Iterable[Proxy]) -> int:
@@ -195,6 +209,7 @@ def _merge_neighbours(nodes: list[Node]) -> list[list[Node]]:
 
 def grouped(nodes: list[Node]) -> list[list[Node]]:
     """The fused ones among `nodes`, which are in program order, by region."""
+    _pair_siblings(nodes)
     _assign_levels(nodes)
     if any(Tag.LATE in node.bsym.tags for node in nodes):
         _find_floors(nodes)
