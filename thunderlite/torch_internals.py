@@ -193,6 +193,12 @@ StopRecomputation = checkpoint._StopRecomputationError
 GRAD_HOOKS, POST_ACCUMULATE_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether a kernel can read it. Not so if it is sparse, batched by vmap, or a lazy zero."""
+    is_usual = type(tensor) in (torch.Tensor, torch.nn.Parameter) and _C._has_storage(tensor)
+    return bool(is_usual and not tensor._is_zerotensor())
+
+
 def running_node_number() -> int:
     node = _C._current_autograd_node()
     return -1 if node is None else int(node._sequence_nr())

@@ -424,3 +424,26 @@ def test_autocast(is_outside, dtype, executor, device):
         return h, loss, [p.grad for p in net.parameters()], scaler.get_scale()
 
     agree(program, executor, rtol=2e-2, atol=5e-3)
+
+
+def test_cotangents_that_no_kernel_can_read(device):
+    def program(wrap):
+        fn, x = wrap(lambda x: (x @ x).sin() + x.sgn()), leaf(3, 3, device=device)
+        found = [torch.autograd.grad(y.sum(), x)[0] for y in (fn(x).sgn(), fn(x))]
+        return [g + 0 for g in found], torch.autograd.functional.jacobian(fn, x, vectorize=True)
+
+    agree(program, rtol=1e-4, atol=1e-4)
+
+
+def test_a_sparse_cotangent(device):
+    x, rows = leaf(3, 2, device=device), torch.tensor([2, 0], device=device)
+    table = jit(torch.sin, executors=["triton"])(x)
+    got = torch.autograd.grad(F.embedding(rows, table, sparse=True).sum(), x)
+    assert_same(got, torch.autograd.grad(x.sin()[rows].sum(), x))
+
+
+def test_gradcheck(device):
+    fn = jit(lambda x, w: F.layer_norm(x @ w, (3,)).softmax(0) * x, executors=["triton"])
+    inputs = [leaf(3, 3, device=device, dtype=torch.float64) for _ in range(2)]
+    assert torch.autograd.gradcheck(fn, inputs, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(fn, inputs)

@@ -120,9 +120,26 @@ def test_a_checkpoint_draws_its_masks_once(executor, device):
     def fn(x):
         return checkpoint(lambda h: F.dropout(h * h, 0.5).exp(), x, use_reentrant=False)
 
-    x = leaf(256, device=device)
+    x = leaf(8192, device=device)
+    assert sum(saved_beyond_inputs(fn, x, executor=executor)) < x.numel()
     y = jit(fn, executors=[executor])(x)
-    assert_same(torch.autograd.grad(y.sum(), x)[0], (4 * x * y * (y != 1)).detach())
+    state = torch.random.get_rng_state()
+    assert_same(
+        torch.autograd.grad(y.sum(), x)[0], (4 * x * y * (y != 1)).detach(), rtol=1e-4, atol=1e-2
+    )
+    assert torch.equal(state, torch.random.get_rng_state())
+
+
+def test_a_checkpoint_repeats_attention_with_dropout(device):
+    def attend(x):
+        return F.scaled_dot_product_attention(x.sin(), x, x, dropout_p=0.3).cos()
+
+    def fn(x):
+        return checkpoint(attend, x, use_reentrant=False)
+
+    agree_on(fn, (2, 2, 64, 32), device=device, executor="torch", rtol=1e-3, atol=1e-4)
+    x = leaf(2, 2, 64, 32, device=device)
+    assert sum(saved_beyond_inputs(fn, x, executor="torch")) < x.nbytes / 4
 
 
 @pytest.mark.parametrize("use_reentrant", [True, False])

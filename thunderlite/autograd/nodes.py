@@ -13,9 +13,13 @@ from typing import Any
 
 import torch
 
+from thunderlite import torch_internals as internals
+from thunderlite.autograd.cotangents import in_order_of, usual_meta
 from thunderlite.autograd.recomputing import Recomputation
 from thunderlite.autograd.replay import Derivative, Piece, Replay
-from thunderlite.ir import NumberProxy, TensorMeta, TensorProxy, Trace, sizes
+from thunderlite.autograd.unfused import Unfused
+from thunderlite.collector import collector_paused
+from thunderlite.ir import NumberProxy, TensorProxy, Trace
 from thunderlite.ops import histories, metadata
 
 # Beyond this many traces, a cotangent with other strides is copied, and gets no trace of its own.
@@ -32,20 +36,6 @@ class _Variant:
     numbers: Callable[..., Any]
 
 
-def _usual_meta(proxy: TensorProxy) -> TensorMeta:
-    meta = proxy.meta
-    if not meta.is_dense():
-        return TensorMeta.contiguous(meta.shape, meta.dtype, meta.device)
-    return TensorMeta(meta.shape, meta.strides, meta.dtype, meta.device)
-
-
-def _in_order_of(tensor: torch.Tensor, meta: TensorMeta) -> torch.Tensor:
-    """`tensor`, dense, and with its dimensions in memory in the order that `meta` has them."""
-    order = sorted(range(tensor.ndim), key=lambda d: -sizes.hint(meta.strides[d]))
-    dense = tensor.permute(order).contiguous()
-    return dense.permute([order.index(d) for d in range(tensor.ndim)])
-
-
 class Backward:
     def __init__(self, piece: Piece, numbers: Sequence[NumberProxy], region: int | None) -> None:
         """`region` is the checkpoint that the piece lies in."""
@@ -54,14 +44,14 @@ class Backward:
         self.inputs, self.outputs = self._replay.inputs, tuple(self._replay.outputs)
         self.extras = self._replay.extras
         self.region = region
-        self._usual = list(map(_usual_meta, self.outputs))
+        self._usual = list(map(usual_meta, self.outputs))
         self._is_static = all(map(metadata.is_static, self._usual))
         # The backward for all outputs at once. None if autograd refuses that.
         self.whole: Derivative | None = None
         try:
             if self.outputs:
                 self.whole = self._replay.derivative(dict(zip(self.outputs, self._usual)))
-        except (RuntimeError, NotImplementedError):
+        except RuntimeError:
             pass  # The error comes again in the backward, if that gets there, as in eager.
         # The values of the forward that any of its traces may need.
         self.needed = self.whole.needed if self.whole else ()
@@ -75,6 +65,7 @@ class Backward:
         """Learn what the forward saves, and how a trace gets from here to its last stage."""
         self._recomputation, self._compile = recomputation, compile
         self._positions = recomputation.positions
+        self.unfused = Unfused(self._derive, recomputation, self._numbers, self._replay.has_history)
         self._is_linear = not any(map(self._replay.has_history, self.needed))
 
     def join(
@@ -102,7 +93,7 @@ class Backward:
         is_crowded = key not in self._variants and len(self._variants) >= _MAX_LAYOUTS
         if is_crowded or not self._is_static:
             used = (meta for meta, t in zip(self._usual, cotangents) if t is not None)
-            given = list(map(_in_order_of, given, used))
+            given = list(map(in_order_of, given, used))
             key = tuple(None if strides is None else True for strides in key)
         self.last, numbers = self._variant(key, numbers)
         return self.last.run(saved, *given, *numbers)
@@ -112,23 +103,23 @@ class Backward:
             for variant in self._variants.get(key, ()):
                 if (derived := variant.numbers(*numbers)) is not None:
                     return variant, derived
+            with collector_paused():
+                variant = self._make_variant(key, numbers)
+            self._variants.setdefault(key, []).append(variant)
+            return variant, variant.numbers(*numbers)
+
+    def _make_variant(self, key: Any, numbers: tuple[Any, ...]) -> _Variant:
+        derivative = self.whole if all(strides is True for strides in key) else None
+        if derivative is None or derivative.numbers.python_callable()(*numbers) is None:
             metas = {
                 p: meta if strides is True else meta._replace(strides=strides)
                 for p, meta, strides in zip(self.outputs, self._usual, key)
                 if strides is not None
             }
-            is_whole = self.whole is not None and all(strides is True for strides in key)
-            if is_whole and self.whole.numbers.python_callable()(*numbers) is not None:  # type: ignore[union-attr]
-                derivative: Any = self.whole
-            else:
-                derivative = self._derive(metas, numbers, differentiable=False)
-            stages = [derivative.trace, self._recomputation.backward(derivative)]
-            self._compile(stages)
-            variant = _Variant(
-                stages, stages[-1].python_callable(), derivative.numbers.python_callable()
-            )
-            self._variants.setdefault(key, []).append(variant)
-            return variant, variant.numbers(*numbers)
+            derivative = self._derive(metas, numbers, differentiable=False)
+        stages = [derivative.trace, self._recomputation.backward(derivative)]
+        self._compile(stages)
+        return _Variant(stages, stages[-1].python_callable(), derivative.numbers.python_callable())
 
     def _derive(self, metas: Any, numbers: tuple[Any, ...], differentiable: bool) -> Derivative:
         replay = self._replay
@@ -136,31 +127,6 @@ class Backward:
             replay = Replay(replay.piece, dict(zip(self._numbers, numbers)), replay)
         with self._lock:
             return replay.derivative(metas, differentiable)
-
-    def run_slowly(
-        self,
-        roots: Sequence[TensorProxy],
-        cotangents: Tensors,
-        saved: Sequence[Any],
-        numbers: tuple[Any, ...],
-        handles: Tensors,
-    ) -> Any:
-        """The gradients of any tensors of the piece, by operators that autograd can record."""
-        given = {p: t for p, t in zip(roots, cotangents) if t is not None}
-        metas = {p: _usual_meta(p) for p in given}
-        derivative = self._derive(metas, numbers, differentiable=torch.is_grad_enabled())
-        with torch.no_grad():
-            recompute = self._recomputation.values(derivative.needed, self._numbers)
-            values = dict(zip(derivative.needed, recompute.python_callable()(*saved, *numbers)))
-        values = {p: t.detach() for p, t in values.items()}
-        linked = [p for p in values if self._replay.has_history(p)]
-        if linked and torch.is_grad_enabled():
-            call = self, linked, [values[p] for p in linked], saved, numbers
-            values.update(zip(linked, Recomputed.apply(call, *handles)))  # type: ignore[no-untyped-call]
-        dense = [_in_order_of(t, metas[p]) for p, t in given.items()]
-        derived = derivative.numbers.python_callable()(*numbers)
-        run = self._recomputation.without_autocast(derivative.trace).python_callable()
-        return run(*values.values(), *dense, *derived)
 
 
 def needed_by(backwards: Sequence[Backward]) -> list[TensorProxy]:
@@ -182,28 +148,10 @@ class Compiled(torch.autograd.Function):
         if all(t is None for t in cotangents):
             return (None,) * (1 + len(piece.inputs))
         saved = list(ctx.saved_tensors)
-        if torch.is_grad_enabled():
-            grads = piece.run_slowly(piece.outputs, cotangents, saved, ctx.numbers, ctx.handles)
+        is_plain = all(t is None or internals.has_plain_memory(t) for t in cotangents)
+        if torch.is_grad_enabled() or not is_plain:
+            grads = piece.unfused.run(piece.outputs, cotangents, saved, ctx.numbers, ctx.handles)
             return None, *grads
         # Unless the graph is retained, the list now holds the last references.
         ctx.maybe_clear_saved_tensors()
         return None, *piece.run(saved, cotangents, ctx.numbers)
-
-
-class Recomputed(torch.autograd.Function):
-    """Links values of a forward to its inputs, for a backward that is itself differentiated."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Any, *handles: torch.Tensor) -> Any:
-        ctx.piece, ctx.roots, values, saved, ctx.numbers = call
-        ctx.handles = handles
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(tensor.detach() for tensor in saved))
-        return tuple(values)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        if all(t is None for t in cotangents):
-            return (None,) * (1 + len(ctx.handles))
-        args = ctx.roots, cotangents, ctx.saved_tensors, ctx.numbers, ctx.handles
-        return None, *ctx.piece.run_slowly(*args)

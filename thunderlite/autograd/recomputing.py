@@ -31,6 +31,13 @@ def take(box: list[Any]) -> list[Any]:
 _TAKE = Symbol("take", take, Level.PYTHON, frozenset({Tag.DONT_DCE}), path=f"{__name__}.take")
 
 
+def without_autocast(trace: Trace) -> Trace:
+    """Each operator has its dtypes already, even if the backward is called under autocast."""
+    tensors = (p for op in trace.bound_symbols for p in tensors_among(op.inputs))
+    devices = sorted({p.device.type for p in tensors})
+    return trace.replace(decorators=tuple(f"torch.autocast({d!r}, enabled=False)" for d in devices))
+
+
 class Recomputation:
     """How one piece of a backward gets the values of the forward."""
 
@@ -53,7 +60,7 @@ class Recomputation:
     def _steps_for(self, proxies: Iterable[Proxy]) -> list[BoundSymbol]:
         return dependencies_first(self._recipes_of(proxies), lambda s: self._recipes_of(s.inputs))
 
-    def _with_steps(self, trace: Trace, needed: Sequence[TensorProxy]) -> Trace:
+    def with_steps(self, trace: Trace, needed: Sequence[TensorProxy]) -> Trace:
         if missing := [p for p in needed if p not in self._values]:
             raise RuntimeError(
                 f"This backward needs {missing[0].name}, a {missing[0].describe()} tensor that the "
@@ -70,17 +77,7 @@ class Recomputation:
             s if renamed.keys().isdisjoint(s.outputs) else _with_outputs(s, renamed) for s in steps
         ]
         inputs = (*self._saved, *trace.inputs[len(needed) :])
-        return self.without_autocast(
-            trace.replace(inputs=inputs, bound_symbols=steps, output=output)
-        )
-
-    def without_autocast(self, trace: Trace) -> Trace:
-        """Each operator has its dtypes already, even if the backward is called under autocast."""
-        tensors = (p for op in trace.bound_symbols for p in tensors_among(op.inputs))
-        devices = sorted({p.device.type for p in tensors})
-        return trace.replace(
-            decorators=tuple(f"torch.autocast({d!r}, enabled=False)" for d in devices)
-        )
+        return without_autocast(trace.replace(inputs=inputs, bound_symbols=steps, output=output))
 
     def backward(self, derivative: Derivative) -> Trace:
         """Its inputs are a list of the saved tensors, the cotangents and the numbers."""
@@ -88,7 +85,7 @@ class Recomputation:
 
     def values(self, needed: Sequence[TensorProxy], numbers: Sequence[Proxy]) -> Trace:
         """From the saved tensors and the numbers to these values."""
-        return self._with_steps(Trace("recompute", (*needed, *numbers), (), tuple(needed)), needed)
+        return self.with_steps(Trace("recompute", (*needed, *numbers), (), tuple(needed)), needed)
 
 
 def _with_outputs(step: BoundSymbol, swaps: Mapping[Any, Any]) -> BoundSymbol:
@@ -97,10 +94,10 @@ def _with_outputs(step: BoundSymbol, swaps: Mapping[Any, Any]) -> BoundSymbol:
 
 @trace_pass("Recompute")
 def _recompute(trace: Trace, how: Recomputation, needed: Sequence[TensorProxy]) -> Trace:
-    trace = how._with_steps(trace, needed)
+    trace = how.with_steps(trace, needed)
     count, box = len(how.positions), Proxy("saved")
     # All that doesn't depend on a cotangent could run at once, and would then have to be kept.
-    varying, statements = set(tensors_among(trace.inputs[count:])), []
+    varying, statements = set[Proxy](tensors_among(trace.inputs[count:])), []
     for op in trace.bound_symbols:
         if varying.isdisjoint(op.inputs):
             statements.append(op if op.tags - {Tag.MAY_RAISE} or op.writes else op.tagged(Tag.LATE))

@@ -83,6 +83,9 @@ class Recorder(internals.DispatchMode):
             return (
                 args[0] if type(args[0]) is StandIn else self._record(aten.clone.default, args, {})
             )
+        if op is aten._efficientzerotensor.default:
+            # It has no memory, which a generated kernel would read all the same.
+            op = aten.zeros.default
         if torch.Tag.inplace_view in op.tags:
             return self._change_metadata(op, args, kwargs)
         if "batch_norm" in op.__name__ and "backward" in op.__name__:

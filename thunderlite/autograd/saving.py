@@ -16,6 +16,7 @@ from thunderlite.autograd.flow import tensors_among
 from thunderlite.autograd.max_flow import UNLIMITED, Network
 from thunderlite.autograd.nodes import Backward, needed_by
 from thunderlite.autograd.recomputing import Recomputation
+from thunderlite.autograd.redrawing import with_generator_states
 from thunderlite.ir import (
     Aliases,
     BoundSymbol,
@@ -56,6 +57,7 @@ def _is_costly(prim: BoundSymbol) -> bool:
 
 class _Forward:
     def __init__(self, trace: Trace, is_fused: Callable[[BoundSymbol], bool]) -> None:
+        trace, self.repeats = with_generator_states(trace)
         self.trace, self.is_fused = trace, is_fused
         self.aliases, self.namer = Aliases(trace), trace.namer()
         self.made_by: dict[Proxy, BoundSymbol] = {}
@@ -82,7 +84,8 @@ class _Forward:
         """Whether it would give the same values after the forward, and do nothing else."""
         if _is_view(op):
             return True
-        if op.writes or op.sym.level is Level.PYTHON or not _NOT_REPEATABLE.isdisjoint(op.tags):
+        is_pure = op.sym.level is not Level.PYTHON and _NOT_REPEATABLE.isdisjoint(op.tags)
+        if op.writes or not (is_pure or op in self.repeats):
             return False
         if any(type(p) is Proxy for p in op.inputs):
             return False
@@ -95,7 +98,9 @@ class _Forward:
             self._cheap.update(dict.fromkeys(op.outputs))
             if _is_view(op):
                 self._cheap.update(dict.fromkeys(op.outputs, op))
-            elif self.is_repeatable(op) and self.is_fused(op) and proxy not in self.handed_on:
+            elif op in self.repeats or proxy in self.handed_on:
+                return None
+            elif self.is_repeatable(op) and self.is_fused(op):
                 for step in self._steps(op):
                     recipe = None if _is_costly(step) else step
                     self._cheap.update(dict.fromkeys(step.outputs, recipe))
@@ -136,7 +141,7 @@ class _Forward:
         for proxy in pending:
             op = self.made_by.get(proxy)
             if op is not None and self.regions[op] == region and self.is_repeatable(op):
-                recipes[proxy] = op
+                recipes[proxy] = op = self.repeats.get(op, op)
                 pending += (fresh := [p for p in tensors_among(op.inputs) if p not in seen])
                 seen.update(fresh)
         return recipes, [p for p in pending if p not in recipes]
@@ -229,7 +234,7 @@ def save_or_recompute(
         backward.prepare(Recomputation(names, recipes | own_recipes, positions), compile)
 
     statements: list[BoundSymbol] = []
-    for op in trace.bound_symbols:
+    for op in forward.trace.bound_symbols:
         steps = forward.expanded.get(op, ())
         if any(p in positions and p not in op.outputs for step in steps for p in step.outputs):
             statements += steps

@@ -69,48 +69,52 @@ def _assign_levels(nodes: list[Node]) -> None:
         held |= calls
 
 
-def _find_floors(nodes: list[Node]) -> None:
-    """Recomputed values are made where they are used, since making them early is saving them.
-
-    One that only library calls use joins a kernel that reads its source anyway, if those calls can
-    wait for that. So a product is made again along with the gradients of its factors.
-    """
-    late = [n for n in nodes if n.kind is not None and Tag.LATE in n.bsym.tags]
-    is_late, fused_at = set(late), dict[Node, int]()
+def _fused_levels(late: list[Node]) -> dict[Node, int]:
+    """For each late node that leads into a kernel of other work, the level of the first such."""
+    is_late, levels = set(late), dict[Node, int]()
     for node in reversed(late):
-        users = (
-            u for u, soft in node.users.items() if soft and (u in fused_at or u not in is_late)
-        )
-        if levels := [fused_at.get(u, u.level) for u in users]:
-            node.floor = fused_at[node] = min(levels)
+        users = (u for u, soft in node.users.items() if soft and (u in levels or u not in is_late))
+        if found := [levels.get(u, u.level) for u in users]:
+            levels[node] = min(found)
+    return levels
+
+
+def _hosts(nodes: list[Node], spare: list[Node]) -> dict[Node, set[Node]]:
+    """For each spare node, the others that read as much of its sources as it makes."""
+    hosts: dict[Node, set[Node]] = {node: set() for node in spare}
     readers: dict[Proxy, list[Node]] = {}
     for node in nodes:
-        for p in node.reads if node in fused_at or node not in is_late else ():
+        for p in () if node in hosts else node.reads:
             readers.setdefault(p, []).append(node)
-    # For each of the others, the kernels that read as much as it makes, and that it could join.
-    hosts: dict[Node, set[Node]] = {}
-    for node in (n for n in late if n not in fused_at):
-        large = (p for p in node.reads if _elements([p]) >= _elements(node.bsym.outputs))
-        hosts[node] = {r for p in large for r in readers.get(p, ())}
+    for node, found in hosts.items():
+        size = _elements(node.bsym.outputs)
+        found.update(r for p in node.reads if _elements([p]) >= size for r in readers.get(p, ()))
         for need in node.needs:
-            is_large = _elements(need.bsym.outputs) >= _elements(node.bsym.outputs)
-            hosts[node].update(hosts.get(need) or [need] * (need in fused_at and is_large))
+            if _elements(need.bsym.outputs) >= size:
+                found.update(hosts.get(need, [need]))
+    return hosts
+
+
+def _find_floors(nodes: list[Node], late: list[Node]) -> None:
+    """Late work runs where it is used, since making a value again early is saving it.
+
+    What only library calls use joins a kernel that reads its sources anyway, if those calls can
+    wait for that. So a product is made again along with the gradients of its factors.
+    """
+    is_late, fused_at = set(late), _fused_levels(late)
+    hosts = _hosts(nodes, [node for node in late if node not in fused_at])
     for node in reversed(late):
-        limits = [
-            u.floor if u in is_late else u.level - (not soft) for u, soft in node.users.items()
-        ]
+        limits = {u: u.floor if u in is_late else u.level - (not s) for u, s in node.users.items()}
+        urgent = [level for u, level in limits.items() if u in is_late or not _ends_soon(u)]
         if node in fused_at:
-            pairs = zip(node.users, limits)
-            node.floor = min(
-                [node.floor, *(n for u, n in pairs if u in is_late or not _ends_soon(u))]
-            )
+            node.floor = min([fused_at[node], *urgent])
             continue
-        node.floor = min(limits, default=0)
-        can_wait = all(u not in is_late and _ends_soon(u) for u in node.users)
-        near = [(fused_at.get(h, h.level), h.position, h) for h in hosts[node] if h.kind == node.kind]
-        near = [h for h in near if node.floor <= h[0] <= node.floor + _LONGEST_WAIT]
-        if near and can_wait:
-            node.floor, _, host = min(near)
+        node.floor = min(limits.values(), default=0)
+        levels = {h: fused_at.get(h, h.level) for h in hosts[node] if h.kind == node.kind}
+        near = [h for h, level in levels.items() if 0 <= level - node.floor <= _LONGEST_WAIT]
+        if near and not urgent:
+            host = min(near, key=lambda h: (levels[h], h.position))
+            node.floor = levels[host]
             node.partners.append(host)
             host.partners.append(node)
 
@@ -211,8 +215,8 @@ def grouped(nodes: list[Node]) -> list[list[Node]]:
     """The fused ones among `nodes`, which are in program order, by region."""
     _pair_siblings(nodes)
     _assign_levels(nodes)
-    if any(Tag.LATE in node.bsym.tags for node in nodes):
-        _find_floors(nodes)
+    if late := [node for node in nodes if node.kind and Tag.LATE in node.bsym.tags]:
+        _find_floors(nodes, late)
         _assign_levels(nodes)
     _sink(nodes)
     return _merge_neighbours(nodes)

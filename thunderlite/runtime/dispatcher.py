@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunderlite.capture import Failure, capture, frames
 from thunderlite.capture.history import History
 from thunderlite.capture.lookasides import lookaside
 from thunderlite.capture.unsupported import Unsupported
+from thunderlite.collector import collector_paused
 from thunderlite.errors import CaptureError, FallbackWarning
 from thunderlite.interpreter import SUPPORTED_VERSIONS, Redirect
 from thunderlite.pipeline import Options
@@ -27,20 +26,6 @@ MAX_COMPILES = 256
 
 # A capture changes the user's objects for a while, and other jitted functions may share them.
 _capture_lock = threading.RLock()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A compile makes many objects that last, and full collections took a quarter of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-            # The capture's own cycles hold the arguments of the call.
-            gc.collect(0)
 
 
 class Dispatcher:
@@ -112,7 +97,7 @@ class Dispatcher:
             # There is no reason if another thread has compiled this meanwhile.
             if (reason := call.why_none_fits()) is not None:
                 self.misses += 1
-                with _collector_paused():
+                with collector_paused():
                     self._compile(call, reason)
             if self._is_exclusive:
                 call.may_write = True
