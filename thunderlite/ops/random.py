@@ -85,6 +85,12 @@ def seeded_normal(
     return _finished(x, order, dtype)
 
 
+def dropout(x: Any, mask: Any, scale: float, order: Sequence[int]) -> Any:
+    """`native_dropout_backward` is the same product, but on CUDA it doesn't keep the layout."""
+    wide = dtypes.computed_in(x.dtype)
+    return _finished(x.to(wide) * mask.to(wide) * scale, order, x.dtype)
+
+
 def _operator(fn: Callable[..., Any], *tags: Tag) -> Symbol:
     name = fn.__name__
     return Symbol(name, fn, Level.OPERATOR, frozenset(tags), path=f"{__name__}.{name}")
@@ -100,3 +106,4 @@ DRAW_SEEDS = _operator(draw_seeds, Tag.RANDOM)
 BERNOULLI = _lowered_operator(seeded_bernoulli)
 UNIFORM = _lowered_operator(seeded_uniform)
 NORMAL = _lowered_operator(seeded_normal)
+DROPOUT = _lowered_operator(dropout)

@@ -108,16 +108,15 @@ class _Seeder:
             return None
         value = op.outputs[-1] if not op.writes else self.fresh(_dense(result.meta))
         assert isinstance(value, TensorProxy)
-        if not value.meta.is_dense():
+        if not value.meta.is_dense() or not (op.writes or result.meta.is_dense()):
             return None
         seed = self.fresh(TensorMeta((), (), torch.int64, value.device), "seed")
-        order = tuple(sorted(range(value.ndim), key=lambda d: -sizes.hint(value.strides[d])))
+        order = _order(value)
         symbol, parameters = distribution
         steps = [symbol.bind(seed, *parameters, value.shape, order, value.dtype, output=value)]
         if name == "native_dropout":
-            # Its backward is the same product.
-            scaled = aten.native_dropout_backward.default
-            steps.append(bind_operator(scaled, op.args[0], value, 1 / parameters[0], output=result))
+            args = op.args[0], value, 1 / parameters[0], _order(result)
+            steps.append(random.DROPOUT.bind(*args, output=result))
         steps = [s.replace(source=op.source, grad_enabled=op.grad_enabled) for s in steps]
         return _Rewrite(seed, steps) if all(map(self.is_fused, steps)) else None
 
@@ -157,6 +156,10 @@ class _Seeder:
         else:
             copy = bind_operator(aten.copy_.default, target, value, output=target)
             self.statements.append(copy.replace(source=op.source, grad_enabled=op.grad_enabled))
+
+
+def _order(t: TensorProxy) -> tuple[int, ...]:
+    return tuple(sorted(range(t.ndim), key=lambda d: -sizes.hint(t.strides[d])))
 
 
 def _dense(meta: TensorMeta) -> TensorMeta:
