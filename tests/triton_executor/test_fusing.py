@@ -182,3 +182,19 @@ def test_declined_operators_run_in_torch(randn, fn, name):
     jitted = thunderlite.jit(fn, executors=["triton"], fullgraph=True)
     assert jitted(randn(4)).dtype == fn(randn(4)).dtype
     assert left_to_torch(jitted) == {name}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("loss", ["mse_loss", "smooth_l1_loss", "huber_loss"])
+def test_the_gradient_of_a_mean_loss_over_no_rows(loss, order, device):
+    def fn(x, mask):
+        return getattr(torch.nn.functional, loss)(x[mask], x[mask].detach() * 2)
+
+    jitted = thunderlite.jit(fn, executors=["triton"], fullgraph=True)
+    x = torch.randn(4, 3, device=device, requires_grad=True)
+    for count in [3, 2, 0][::order]:
+        mask = torch.arange(4, device=device) < count
+        losses = jitted(x, mask), fn(x, mask)
+        got, want = ((t, torch.autograd.grad(t, x)) for t in losses)
+        torch.testing.assert_close(got, want, equal_nan=True)
+    assert thunderlite.last_kernels(jitted)

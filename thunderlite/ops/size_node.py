@@ -48,6 +48,11 @@ def _derived(fn: Callable[..., Any]) -> Any:
     return method
 
 
+def _quotient(a: float, b: float) -> float:
+    """As PyTorch's kernels divide: a mean over no elements is no error."""
+    return a / b if b else a * math.copysign(math.inf, b)
+
+
 def _is_dense(shape: list[Any], strides: list[Any], order: list[int]) -> bool:
     """Whether the dimensions, innermost first, are packed. The comparisons guard."""
     if any(size == 0 for size in shape):
@@ -192,7 +197,7 @@ class SizeNode:
     sym_and = and_ = _exact(operator.and_, sympy.And)
     sym_or = or_ = _exact(operator.or_, sympy.Or)
     sym_not = _exact(operator.not_, sympy.Not)
-    truediv = int_truediv = float_truediv = _derived(operator.truediv)
+    truediv = int_truediv = float_truediv = _derived(_quotient)
     pow = float_pow = pow_by_natural = _derived(operator.pow)
     abs = _derived(operator.abs)
     ceil = _derived(math.ceil)
