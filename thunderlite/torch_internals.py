@@ -19,6 +19,8 @@ _C: Any = torch._C
 
 TensorBase = _C.TensorBase
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+# The first use of `torch.ops.library.name.overload` makes each part and keeps it in its owner.
+OPERATOR_OWNERS = (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
 no_torch_function = _C._disabled_torch_function_impl
 # The modules whose C functions are operators.
 FUNCTION_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._fft, _C._special)

@@ -7,7 +7,7 @@ import torch
 from torch import optim
 
 import thunderlite
-from tests.support import FULL, jit, verify_all
+from tests.support import FULL, assert_same, jit, verify_all
 from tests.triton_executor.checking import check, left_to_torch
 
 SHAPES = (5, 7), (7,), (3, 4, 2)
@@ -105,6 +105,31 @@ def test_clipping_and_a_schedule(name, way, device):
             schedule.step()
     assert twins.compiles == 3
     assert not any("norm" in name for name in left_to_torch(twins.jitted))
+
+
+@pytest.mark.parametrize("way", ["foreach", "fused", None])
+def test_a_schedule_of_the_betas(way, device):
+    options = {way: True} if way else {"foreach": False}
+    twins = Twins(lambda ps: optim.Adam(ps, 0.1, **options), just_step, device)
+    schedules = [optim.lr_scheduler.OneCycleLR(o, 0.1, total_steps=10) for o in twins.optimizers]
+    for _ in range(6):
+        twins.step()
+        for schedule in schedules:
+            schedule.step()
+    # PyTorch's fused kernel takes its betas as plain numbers.
+    assert twins.compiles == (6 if way == "fused" else 3)
+
+
+def test_a_tuple_of_changing_floats():
+    def fn(x, settings):
+        settings["last"] = pair = settings["pair"]
+        return x * pair[0] + sum(pair), pair, len(pair), pair == (3.5, 1.0), type(pair)
+
+    jitted, x = jit(fn), torch.randn(3)
+    pairs = [(i + 0.5, 1.0) for i in range(5)] + [(1.5, 2.0), [1.5, 1.0], (2, 1.0), (1.5, 1.0, 0.5)]
+    for pair in pairs:
+        ours, theirs = {"pair": pair}, {"pair": pair}
+        assert_same((jitted(x, ours), ours), (fn(x, theirs), theirs))
 
 
 def test_steps_on_both_sides_of_a_branch(device):

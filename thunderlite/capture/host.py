@@ -16,6 +16,7 @@ from thunderlite.capture import (
     lookasides_autograd,
     lookasides_backward,  # noqa: F401
     lookasides_modes,  # noqa: F401
+    lookasides_operators,  # noqa: F401
     lookasides_optimizers,  # noqa: F401
     lookasides_output,  # noqa: F401
     lookasides_python,

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import torch
 
+from thunderlite import torch_internals as internals
 from thunderlite.capture import checks
 from thunderlite.capture.checks import is_constant, is_permanent
 from thunderlite.capture.prologue import PrologueBuilder, call_template
@@ -90,6 +91,8 @@ class Reads:
         self._compared: dict[int, Any] = {}
         self._changed_types: set[type] = set()
         self._apart: dict[type, int] = {}
+        # Objects that make an attribute when it is first asked for, by the id of their dict.
+        self._filled_on_use: dict[int, Any] = {}
 
     def first_time(self, *key: Any) -> bool:
         """True once for each key. Writing marks a key too, so our own writes get no guard."""
@@ -149,8 +152,21 @@ class Reads:
             stand_in = self.stand_ins.if_changing(value, name, template, *args)
             if stand_in is not MISSING:
                 return stand_in
+        elif type(value) is tuple and value and all(type(item) is float for item in value):
+            return self._track_floats(value, name, self.prologue.unpack(name, template, *args))
         self.track(value, name, template, *args)
         return MISSING
+
+    def _track_floats(self, value: tuple[float, ...], name: str, source: Proxy) -> Any:
+        """Each may keep changing by itself, as one of Adam's `betas` does under a schedule."""
+        self.prologue.guard("type({0}) is {1} and len({0}) == {2}", source, tuple, len(value))
+        found = [
+            self.track_lazily(item, f"{name}_{i}", "{0}[{1}]", source, i)
+            for i, item in enumerate(value)
+        ]
+        if all(stand_in is MISSING for stand_in in found):
+            return MISSING
+        return tuple(item if new is MISSING else new for item, new in zip(value, found))
 
     def entry(self, owner: Any, key: Any, lazily: bool, *how: Any) -> Any:
         """Track what `owner` held under `key`, unless that is done. `how` is as for `track`."""
@@ -194,6 +210,8 @@ class Reads:
         attributes = _PLAIN_HOST.instance_dict(obj)
         if attributes is None or type(obj) is TracedTensor:
             return attributes
+        if type(obj) in internals.OPERATOR_OWNERS:
+            self._filled_on_use[id(attributes)] = obj
         if self.is_tracked(obj):
             if self.first_time("attributes", id(obj)):
                 source, kind = self.source(obj), type(obj)
@@ -239,6 +257,9 @@ class Reads:
         place = id(mapping), key_source
         if place in self._done and place not in self._run_time:
             return MISSING
+        if id(mapping) in self._filled_on_use and type(key) is str:
+            # A guard on its absence would hold for this call alone.
+            hasattr(self._filled_on_use[id(mapping)], key)
         source = self.source(mapping)
         value = dict.get(self._before(mapping), key, MISSING)
         name = f"{_stem(source.name)}_{key if type(key) in _PLAIN_KEYS else 'item'}"
