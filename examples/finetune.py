@@ -24,11 +24,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BATCH, TOKENS = (8, 128) if DEVICE == "cuda" else (2, 32)
 
 
-def load(tiny: bool) -> tuple[Any, torch.Tensor, float]:
+def load(pretrained: bool) -> tuple[Any, torch.Tensor, float]:
     """The model, the tokens of the text, and a learning rate."""
     transformers.logging.set_verbosity_error()
     text = "\n".join(topics.values())
-    if not tiny:
+    if pretrained:
         try:
             tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text).input_ids
             model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, **NO_DROPOUT)
@@ -64,10 +64,15 @@ def train(model: Any, batches: torch.Tensor, rate: float, wrap: Callable[..., An
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--tiny", action="store_true", help="start from a tiny, random model")
+    parser.add_argument(
+        "--pretrained",
+        action=argparse.BooleanOptionalAction,
+        default=DEVICE == "cuda",
+        help=f"start from {MODEL}, as on a GPU, or from a tiny random model, as on a CPU",
+    )
     options = parser.parse_args()
     torch.manual_seed(0)
-    model, tokens, rate = load(options.tiny)
+    model, tokens, rate = load(options.pretrained)
     model.to(DEVICE).train()
     starts = torch.randint(len(tokens) - TOKENS, (options.steps, BATCH, 1))
     batches = tokens[starts + torch.arange(TOKENS)].to(DEVICE)

@@ -164,6 +164,16 @@ stock(
     num_conv_pos_embeddings=8,
     num_conv_pos_embedding_groups=2,
 )
+stock(
+    "HubertForCTC",
+    lambda: {"input_values": torch.randn(2, 200), "labels": torch.randint(1, 20, (2, 4))},
+    **SMALL,
+    conv_dim=(8, 8),
+    conv_stride=(4, 2),
+    conv_kernel=(8, 3),
+    num_conv_pos_embeddings=8,
+    num_conv_pos_embedding_groups=2,
+)
 vision("convnext_atto", depths=(1, 1, 1, 1))
 vision("mobilenetv3_small_050")
 vision("test_efficientnet")

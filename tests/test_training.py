@@ -135,7 +135,7 @@ def test_bfloat16_gradients_are_as_exact_as_eagers(device):
 
 
 def test_the_example_follows_eagers_loss_curve(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["finetune.py", "--tiny"])
+    monkeypatch.setattr("sys.argv", ["finetune.py", "--no-pretrained"])
     runpy.run_path(pathlib.Path(__file__).parents[1] / "examples/finetune.py", run_name="__main__")
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line[3:4] == "-"]
     assert len(rows) == 10 and float(rows[-1][2]) < 0.7 * float(rows[0][2])

@@ -7,8 +7,11 @@ its last layers are accumulated, or sent, while the others are still being worke
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from thunderlite.autograd.flow import Flow, tensors_among
@@ -40,6 +43,42 @@ def needed_cuts(flow: Flow, watched: Mapping[int, Sequence[Proxy]]) -> set[int]:
     for position, op in enumerate(flow.statements):
         if op.sym is marks.CHECKPOINT or op.sym is marks.CUSTOM_FUNCTION:
             cuts.update((position - 1, position))
+    return cuts
+
+
+def cuts_by_outcome(flow: Flow, outcomes: Iterable[Proxy], others: Collection[int]) -> set[int]:
+    """Keeps statements apart that lead to different ones of the tensors where a backward can start.
+
+    Autograd reaches all inputs of a node, and frees and checks all that it has saved. So no node
+    may hold work that eager's backward would have left alone.
+    """
+    leads_to: dict[Proxy, int] = defaultdict(int)
+    for bit, proxy in enumerate(outcomes):
+        leads_to[flow.root(proxy)] |= 1 << bit
+    reached: dict[int, int] = {}
+    for position, changed in reversed(flow.changed_at.items()):
+        reached[position] = functools.reduce(operator.or_, (leads_to[r] for r in changed), 0)
+        for proxy in flow.statements[position].inputs:
+            leads_to[flow.root(proxy)] |= reached[position]
+    cuts = set()
+    # For each root that has changed since the last cut, and each that was read, where that leads.
+    made: dict[Proxy, int] = {}
+    read: dict[Proxy, set[int]] = defaultdict(set)
+    for position, op in enumerate(flow.statements):
+        if mine := reached.get(position):
+            roots, changed = list(map(flow.root, op.inputs)), flow.changed_at[position]
+            if any(made.get(r, mine) != mine for r in roots) or any(
+                read[r] - {mine} for r in changed
+            ):
+                cuts.add(position - 1)
+                made.clear()
+                read.clear()
+            made.update(dict.fromkeys(changed, mine))
+            for root in roots:
+                read[root].add(mine)
+        if position in others:
+            made.clear()
+            read.clear()
     return cuts
 
 

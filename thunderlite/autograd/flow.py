@@ -7,7 +7,7 @@ tensors that are no such view. `detach` makes a new root in the same memory.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from thunderlite.ir import BoundSymbol, Proxy, Tag, TensorProxy, marks
 from thunderlite.ops.operators import UNDECLARED_VIEWS, versioned_writes
@@ -22,6 +22,12 @@ _OWN_COUNTER = frozenset({"data", *UNDECLARED_VIEWS})
 
 def tensors_among(proxies: Sequence[object]) -> list[TensorProxy]:
     return [p for p in proxies if isinstance(p, TensorProxy)]
+
+
+def _passes_no_gradient(op: BoundSymbol) -> bool:
+    name = op.sym.name
+    is_torchs = name == "data" or getattr(op.sym.fn, "namespace", None) == "aten"
+    return is_torchs and (name in _NO_GRADIENT or name.endswith("_like"))
 
 
 def _is_inexact(tensor: TensorProxy) -> bool:
@@ -53,6 +59,11 @@ class Flow:
     def root(self, proxy: Proxy) -> Proxy:
         return self._roots.get(proxy, proxy)
 
+    def bases(self, proxy: Proxy) -> Iterator[Proxy]:
+        """What it is a view of, up to its root."""
+        while proxy in self.views:
+            yield (proxy := self.views[proxy].inputs[0])
+
     def carries_gradient(self, proxy: Proxy) -> bool:
         return self.root(proxy) in self.changes
 
@@ -77,11 +88,12 @@ class Flow:
         self.born.update(dict.fromkeys(op.outputs, position))
         name, read = op.sym.name, op.inputs
         if op.sym is marks.CUSTOM_FUNCTION:
-            _, read, outputs, differentiable, *_ = op.args
-            changed = [p for p, holds in zip(outputs, differentiable) if holds]
+            call = marks.FunctionCall(*op.args)
+            read = tuple(call.inputs)
+            changed = [p for p, holds in zip(call.outputs, call.differentiable) if holds]
         elif op.sym is marks.RESERVE_HOOK:
             changed = []
-        elif not op.grad_enabled or name in _NO_GRADIENT or name.endswith("_like"):
+        elif not op.grad_enabled or _passes_no_gradient(op):
             return
         elif Tag.VIEW in op.tags and name not in UNDECLARED_VIEWS:
             self.views.update(dict.fromkeys(op.outputs, op))
@@ -93,10 +105,7 @@ class Flow:
             if not changed or not any(map(self.carries_gradient, read)):
                 return
         for proxy in filter(self.carries_gradient, read):
-            self.last_use[proxy] = position
-            while proxy in self.views:
-                proxy = self.views[proxy].inputs[0]
-                self.last_use[proxy] = position
+            self.last_use.update(dict.fromkeys((proxy, *self.bases(proxy)), position))
         self.changed_at[position] = changed
         for root in changed:
             self.changes.setdefault(root, []).append(position)

@@ -16,7 +16,7 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.autograd.cotangents import in_order_of, usual_meta
 from thunderlite.autograd.recomputing import Recomputation
-from thunderlite.autograd.replay import Derivative, Piece, Replay
+from thunderlite.autograd.replay import Derivative, Piece, Replay, SavedTensorChanged
 from thunderlite.autograd.unfused import Unfused
 from thunderlite.collector import collector_paused
 from thunderlite.ir import NumberProxy, TensorProxy, Trace
@@ -51,7 +51,7 @@ class Backward:
         try:
             if self.outputs:
                 self.whole = self._replay.derivative(dict(zip(self.outputs, self._usual)))
-        except RuntimeError:
+        except (SavedTensorChanged, NotImplementedError):
             pass  # The error comes again in the backward, if that gets there, as in eager.
         # The values of the forward that any of its traces may need.
         self.needed = self.whole.needed if self.whole else ()
@@ -64,7 +64,7 @@ class Backward:
     def prepare(self, recomputation: Recomputation, compile: Callable[[list[Trace]], None]) -> None:
         """Learn what the forward saves, and how a trace gets from here to its last stage."""
         self._recomputation, self._compile = recomputation, compile
-        self._positions = recomputation.positions
+        self.saves = recomputation.positions
         self.unfused = Unfused(self._derive, recomputation, self._numbers, self._replay.has_history)
         self._is_linear = not any(map(self._replay.has_history, self.needed))
 
@@ -74,7 +74,7 @@ class Backward:
         """`outputs`, with this node as their history."""
         # A second backward has to reach the inputs again.
         handles = () if self._is_linear else tuple(map(histories.handle, inputs))  # type: ignore[arg-type]
-        call = self, outputs, [saved[i] for i in self._positions], numbers, handles
+        call = self, outputs, [saved[i] for i in self.saves], numbers, handles
         return Compiled.apply(call, *inputs)  # type: ignore[no-untyped-call]
 
     def stages(self) -> list[Trace]:
@@ -147,7 +147,8 @@ class Compiled(torch.autograd.Function):
         piece: Backward = ctx.piece
         if all(t is None for t in cotangents):
             return (None,) * (1 + len(piece.inputs))
-        saved = list(ctx.saved_tensors)
+        # Like eager's, a node that saves nothing can run any number of times.
+        saved = list(ctx.saved_tensors) if piece.saves else []
         is_plain = all(t is None or internals.has_plain_memory(t) for t in cotangents)
         if torch.is_grad_enabled() or not is_plain:
             grads = piece.unfused.run(piece.outputs, cotangents, saved, ctx.numbers, ctx.handles)

@@ -8,7 +8,6 @@ that the program never gets, so a cut costs the forward nothing.
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from thunderlite.autograd.functions import apply_custom_function
 from thunderlite.autograd.nodes import Backward, needed_by
 from thunderlite.autograd.recorder import Untraceable
 from thunderlite.autograd.replay import Piece
+from thunderlite.autograd.watching import Watched
 from thunderlite.ir import (
     Aliases,
     BoundSymbol,
@@ -96,44 +96,16 @@ class _Planner:
         self.own.update(p for s in self.last for p in s.outputs)
         # For each tensor that has a history at this point, the join's tensor with that history.
         self.joined: dict[Proxy, Proxy] = {p: p for p in trace.inputs if p in self.flow.changes}
+        # The views that the join has taken for real.
         self.views: dict[Proxy, Proxy] = {}
-        # The tensors whose values the program gets, and which of them are views of others such.
-        self.real: dict[Proxy, None] = {}
-        self.aliased: set[Proxy] = set()
-        # By position: the tensors whose histories, as they are then, the program can get at.
-        self.watched: dict[int, list[Proxy]] = defaultdict(list)
-        self.watch()
-        self.wanted_until = {
-            self.flow.root(p): at for at in sorted(self.watched) for p in self.watched[at]
-        }
-
-    def watch(self) -> None:
-        flow, end = self.flow, len(self.statements)
-        real = [*self.trace.outputs, *(p for op in self.last for p in op.inputs)]
-        for position, op in enumerate(self.statements):
-            if op.sym is marks.RESERVE_HOOK and flow.carries_gradient(op.args[0]):
-                self.watched[flow.settled_at(op.args[0], position)].append(op.args[0])
-            elif op.sym is marks.CUSTOM_FUNCTION:
-                self.watched[position - 1] += filter(flow.carries_gradient, op.args[1])
-                real += (saved := tensors_among(op.args[4]))
-                if any(flow.is_overwritten(p, position) for p in saved):
-                    cause = f"a tensor that {op.args[0].__name__} saves is then changed in place"
-                    raise Untraceable(cause, op.source)
-        self.real = dict.fromkeys(filter(flow.carries_gradient, real))
-        sharers = Counter(map(flow.root, self.real))
-        for proxy in list(self.real):
-            root = flow.root(proxy)
-            if root is not proxy and (root in self.inputs or sharers[root] > 1):
-                self.aliased.add(proxy)
-                self.real[root] = None
-        for proxy in self.real:
-            self.watched[flow.settled_at(proxy, end)].append(proxy)
-        for group in self.trace.shared_inputs:
+        results = (*trace.outputs, *(p for op in self.last for p in op.inputs))
+        self.watched = Watched(self.flow, self.inputs, results)
+        self.rewritten = [p for p in trace.inputs if self.flow.changes.get(p, [-1])[-1] >= 0]
+        for group in trace.shared_inputs:
             used = {p for op in self.statements for p in op.inputs}.intersection(group)
-            if len(used) > 1 and any(flow.changes.get(p, [-1])[-1] >= 0 for p in used):
-                raise Untraceable(
-                    "an input that shares memory with another gets a gradient in place"
-                )
+            if len(used) > 1 and not used.isdisjoint(self.rewritten):
+                cause = "an input that shares memory with another gets a gradient in place"
+                raise Untraceable(cause)
 
     def emit(self, symbol: Symbol, *args: Any, like: Any) -> Any:
         """`like` is a tensor, or a tuple of such, for the results."""
@@ -158,7 +130,7 @@ class _Planner:
 
     def body(self, proxy: Proxy, position: int) -> Proxy:
         """The tensor that a node returns for `proxy`."""
-        is_real = proxy in self.real and proxy not in self.inputs and self.is_final(proxy, position)
+        is_real = proxy in self.watched.real and self.is_final(proxy, position)
         return self.computed(proxy) if is_real else self.placeholder(proxy)
 
     def forget(self, roots: Sequence[Proxy]) -> None:
@@ -209,31 +181,31 @@ class _Planner:
             if at in flow.changed_at and self.statements[at].sym not in _JOINED_MARKS
         ]
         parts = cuts.connected_parts(flow, positions)
-        watched = [p for at in range(start, end + 1) for p in self.watched.get(at, ())]
+        watched = dict.fromkeys(p for at in range(start, end + 1) for p in self.watched.at[at])
+        exports: dict[int, list[Proxy]] = {part[0]: [] for part in parts.values()}
         # A view that is used later is taken again there, from its root.
-        exports = [
-            root
-            for root in parts
-            if root in self.inputs
-            or max(flow.last_use.get(root, -1), self.wanted_until.get(root, -1)) > end
-        ]
-        exports += (p for p in watched if p not in self.aliased or not self.is_final(p, end))
-        by_part: dict[Any, tuple[list[int], list[Proxy]]] = {p[0]: (p, []) for p in parts.values()}
-        for proxy in dict.fromkeys(exports):
-            root = flow.root(proxy)
-            if root in parts:
-                by_part[parts[root][0]][1].append(proxy)
-            elif root in self.joined and proxy not in self.joined:
-                by_part[proxy] = [], [proxy]
-        for part, proxies in by_part.values():
-            self.add_node(part, proxies, end, region)
-        for proxy in watched:
-            if (
-                proxy in self.aliased
-                and self.is_final(proxy, end)
-                and flow.root(proxy) in self.joined
-            ):
-                self.joined[proxy] = self.real_view(proxy)
+        for root, part in parts.items():
+            wanted_until = max(flow.last_use.get(root, -1), self.watched.until.get(root, -1))
+            if root in self.inputs or root in watched or wanted_until > end:
+                exports[part[0]].append(root)
+        views = sorted((p for p in watched if p in flow.views), key=flow.born.__getitem__)
+        real_views = [p for p in views if p in self.watched.aliased and self.is_final(p, end)]
+        lone_views = []
+        for view in (p for p in views if p not in real_views):
+            # The gradient of a view must pass through any watched tensor that it is taken from.
+            if flow.root(view) in parts and watched.keys().isdisjoint(flow.bases(view)):
+                exports[parts[flow.root(view)][0]].append(view)
+            else:
+                lone_views.append(view)
+        for first, part in {part[0]: part for part in parts.values()}.items():
+            self.add_node(part, exports[first], end, region)
+        for view in (*real_views, *lone_views):
+            if view in self.joined or self.joined.keys().isdisjoint(flow.bases(view)):
+                continue
+            if view in real_views:
+                self.joined[view] = self.real_view(view)
+            else:
+                self.add_node([], [view], end, region)
 
     def add_custom_function(self, op: BoundSymbol, position: int) -> None:
         cls, inputs, outputs, differentiable, saved, materialize_grads = op.args
@@ -258,7 +230,8 @@ class _Planner:
         return self.joined.get(proxy) or self.computed(proxy)
 
     def join(self) -> Trace:
-        ends = cuts.needed_cuts(self.flow, self.watched)
+        ends = cuts.needed_cuts(self.flow, self.watched.at)
+        ends |= cuts.cuts_by_outcome(self.flow, (*self.watched.real, *self.rewritten), ends)
         ends |= cuts.cuts_by_size(self.flow, self.trace.inputs, ends)
         start, region = 0, None
         for position, op in enumerate(self.statements):

@@ -88,7 +88,7 @@ class Recorder(internals.DispatchMode):
             op = aten.zeros.default
         if torch.Tag.inplace_view in op.tags:
             return self._change_metadata(op, args, kwargs)
-        if "batch_norm" in op.__name__ and "backward" in op.__name__:
+        if op.namespace == "aten" and "batch_norm" in op.__name__ and "backward" in op.__name__:
             args = _without_statistics(op, args, kwargs)
         return self._record(op, args, kwargs)
 

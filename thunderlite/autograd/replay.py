@@ -42,6 +42,10 @@ _MODIFIED = (
 )
 
 
+class SavedTensorChanged(RuntimeError):
+    """The forward writes to a tensor after autograd has saved it."""
+
+
 def _in_fresh_thread(fn: Callable[P, T]) -> Callable[P, T]:
     """The caller may be inside a capture, a backward or any mode. All of those are per thread."""
 
@@ -136,10 +140,13 @@ class Replay:
                 recorder,
             ):
                 yield
-        except RuntimeError as error:
-            if any(text in str(error) for text in internals.NEEDS_REAL_TENSORS):
-                raise Untraceable("a backward needs real tensors", self._source) from None
+        except (Untraceable, SavedTensorChanged):
             raise
+        except Exception as error:
+            if isinstance(error, NotImplementedError) and "derivative for" in str(error):
+                raise
+            cause = f"a backward can't be traced: {str(error).partition(chr(10))[0].rstrip('.')}"
+            raise Untraceable(cause, self._source) from None
 
     def _pack(self, tensor: Any) -> Any:
         if type(tensor) is not StandIn:
@@ -155,7 +162,7 @@ class Replay:
             return saved
         if saved.is_overwritten:
             where = saved.source and f"{saved.source.filename}:{saved.source.line}"
-            raise RuntimeError(_MODIFIED.format(what=saved.proxy.describe(), where=where))
+            raise SavedTensorChanged(_MODIFIED.format(what=saved.proxy.describe(), where=where))
         proxy: Any = self._replaced.get(saved.proxy, saved.proxy)
         tensor = self._recorder.stand_in(proxy)
         tensor.is_unpacked = True

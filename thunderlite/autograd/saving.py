@@ -38,6 +38,10 @@ _MOST_SHRINKAGE = 4
 # The program may change an input or a result that eager doesn't save. Up to this size, the backward
 # gets a copy of it. A larger one is saved as it is, and such a change is then an error.
 MAX_PROTECTED_BYTES = 16 << 20
+# Parameters seldom change before the backward, so of those only the likes of a bias are copied:
+# up to this size, and smaller than the values that they go into.
+MAX_BIAS_BYTES = 64 << 10
+_LAST_RESORT = 1 << 60
 # In halves of a tensor's size. Saving costs a read and the memory, and maybe a write. Computing a
 # value again for a library call costs a write, and a launch.
 _SAVE, _WRITE, _REWRITE = 4, 2, 3
@@ -210,14 +214,24 @@ def save_or_recompute(
         wanted += own
     exposed = aliases.storages((*trace.inputs, *results)) - aliases.storages(wanted)
 
+    by_address = any(op.sym.name.startswith("as_strided") for op in trace.bound_symbols)
+
+    largest = max((sizes.hint(p.numel()) for p in wanted if not p.is_parameter), default=0)
+
+    def is_protected(p: TensorProxy) -> bool:
+        if p.is_parameter and (p.nbytes() > MAX_BIAS_BYTES or sizes.hint(p.numel()) >= largest):
+            return False
+        return p.nbytes() <= MAX_PROTECTED_BYTES and aliases.storage(p) in exposed
+
     def is_copied(p: TensorProxy) -> bool:
-        is_small = p.nbytes() <= MAX_PROTECTED_BYTES and p.meta.is_dense() and p.meta.offset == 0
-        return is_small and not p.is_parameter and aliases.storage(p) in exposed
+        return is_protected(p) and p.meta.is_dense() and not (by_address and p.meta.offset != 0)
 
     def cost(p: TensorProxy) -> int:
-        if p.is_parameter:
-            return 0
-        return p.nbytes() * (_SAVE + _WRITE * (p not in forward.written or is_copied(p))) + 1
+        if is_protected(p):
+            return p.nbytes() * (_SAVE + _WRITE) + 1 if is_copied(p) else _LAST_RESORT
+        return (
+            0 if p.is_parameter else p.nbytes() * (_SAVE + _WRITE * (p not in forward.written)) + 1
+        )
 
     saved, recipes = _minimum_cut(forward, wanted, in_memory, cost)
     # A cut may hold more than is used, where saving is free.
@@ -242,6 +256,8 @@ def save_or_recompute(
             statements.append(op)
     for i, proxy in enumerate(saved):
         if is_copied(proxy):
-            saved[i] = TensorProxy(forward.namer.like(f"{proxy.name}_saved"), proxy.meta)
+            saved[i] = TensorProxy(
+                forward.namer.like(f"{proxy.name}_saved"), proxy.meta._replace(offset=0)
+            )
             statements.append(bind_operator(torch.ops.aten.clone.default, proxy, output=saved[i]))
     return trace.replace(bound_symbols=statements, output=(results, saved))

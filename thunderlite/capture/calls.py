@@ -34,7 +34,7 @@ _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _NOTHING = contextlib.nullcontext()
 
 
-def require_grad(tensors: list[torch.Tensor]) -> None:
+def require_grad(tensors: Sequence[Any]) -> None:
     for tensor in tensors:
         tensor.requires_grad = True
 
@@ -79,6 +79,10 @@ class CallRecorder:
             raise Unsupported(f"Tensor.{name} needs the memory of a tensor")
         if name in torch_calls.VALUE_QUERIES:
             return self.value_of(symbol, *args, **kwargs)
+        if self._modes.cudnn_flags and ("conv" in name or name in _RECURRENT):
+            raise Unsupported(
+                f"{name} runs under cudnn.flags", "Set the flags outside the function"
+            )
         if name == "storage_offset":
             self._tensors.guard_offsets()
         if name in torch_calls.METADATA_QUERIES and name != "type":
@@ -151,14 +155,26 @@ class CallRecorder:
                 give_history(tensor)
         return result
 
-    def settle_leaves(self, tensors: Sequence[TracedTensor]) -> None:
+    def meet_autograd(self, tensors: Sequence[TracedTensor]) -> None:
         """Autograd is about to meet these, so new leaves among them must be leaves for real."""
+        for tensor in tensors:
+            tensor.slot.has_met_autograd = True
+            if tensor.slot.has_new_data and tensor.requires_grad:
+                raise Unsupported(
+                    "a tensor gets new data, and then a gradient", "Use copy_ under no_grad"
+                )
         awaiting = self._tensors.awaiting_grad
         if awaiting and not {t.slot.memory for t in awaiting}.isdisjoint(
             t.slot.memory for t in tensors
         ):
             self._tensors.awaiting_grad = []
-            self.value_of(_REQUIRE_GRAD, [t for t in awaiting if t.requires_grad])
+            leaves = [t for t in awaiting if t.requires_grad]
+            self._segments.new_leaves = reals = [
+                t.slot.real for t in leaves if t.slot.real is not None
+            ]
+            self.value_of(_REQUIRE_GRAD, leaves)
+            # That segment may have run before this capture, which then began by undoing this.
+            require_grad(reals)
 
     def will_rewrite_history(self, tensor: TracedTensor) -> None:
         self._operators.will_rewrite_history(tensor)
@@ -177,8 +193,8 @@ class CallRecorder:
     def record(self, symbol: Symbol, fn: Any, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         operators, source = self._operators, self._current_line()
         tensors = [x for x in leaves if type(x) is TracedTensor]
-        if with_autograd := is_recorded(tensors):
-            self.settle_leaves(tensors)
+        if with_autograd := is_recorded(tensors) and symbol.name not in ("detach", "data"):
+            self.meet_autograd(tensors)
         before = [t.slot.proxy for t in tensors]
         ir_args, ir_kwargs = _ir(args), {key: _ir(value) for key, value in kwargs.items()}
         may_decompose = self._values.of_symbol and not _differs_in_python(symbol.name, tensors)

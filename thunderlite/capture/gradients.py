@@ -52,6 +52,10 @@ def set_hook(handle: Any, hook: Any) -> None:
         hooks[handle.id] = hook
 
 
+def remove_hook(handle: Any, nothing: None) -> None:
+    handle.remove()
+
+
 def fill_context(ctx: Any, attributes: dict[str, Any]) -> None:
     vars(ctx).update(attributes)
 
@@ -66,6 +70,7 @@ class Gradients:
     ) -> None:
         self._journal, self._segments, self._line = journal, segments, line
         self.bindings: list[Binding] = []
+        self.functions: set[type] = set()
         # By the `grad_fn` of a traced tensor.
         self._nodes: dict[Any, LateNode] = {}
         self._checkpoints = itertools.count()
@@ -81,11 +86,12 @@ class Gradients:
 
     def remove_hook(self, handle: LateHandle) -> None:
         self.bindings = [b for b in self.bindings if b.target is not handle]
-        self._journal.record("remove", "{0}.remove()", handle)
+        self.bind(remove_hook, handle, None)
 
     def add_node(self, mark: BoundSymbol, outputs: list[TracedTensor]) -> LateNode:
         proxy = self._segments.keep("ctx", mark.replace(source=self._line()))
-        node = LateNode(proxy, mark.args[0].__name__)
+        self.functions.add(cls := marks.FunctionCall(*mark.args).cls)
+        node = LateNode(proxy, cls.__name__)
         self._nodes.update({tensor.grad_fn: node for tensor in outputs})
         return node
 

@@ -30,7 +30,7 @@ def _differentiable(host: CaptureHost, tensor: Any, action: str) -> TracedTensor
     traced = host.tensors.traced(tensor)
     if not traced.requires_grad:
         raise_for_program(RuntimeError(f"cannot {action} a tensor that doesn't require gradient"))
-    host.calls.settle_leaves([traced])
+    host.calls.meet_autograd([traced])
     return traced
 
 
@@ -167,7 +167,7 @@ def apply_function(host: CaptureHost, cls: Any, /, *args: Any, **kwargs: Any) ->
                 f"the backward of {cls.__name__} uses variables of the call that defines it",
                 "Define it outside the function",
             )
-        host.calls.settle_leaves(tensors)
+        host.calls.meet_autograd(tensors)
     return Redirect(_apply, (cls, *args), kwargs)
 
 

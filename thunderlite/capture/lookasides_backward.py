@@ -7,104 +7,63 @@ code, so it fuses with clipping and with the optimizer's step.
 
 from __future__ import annotations
 
-import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.capture import checks
-from thunderlite.capture.gradients import add_node_hook
+from thunderlite.capture.callbacks import prepared_bindings
 from thunderlite.capture.lookasides import lookaside
 from thunderlite.capture.reads import contents
-from thunderlite.capture.runtime_values import POSES
 from thunderlite.capture.traced_tensor import TracedTensor, in_trace
 from thunderlite.capture.unsupported import Unsupported
 from thunderlite.interpreter import Redirect
-from thunderlite.ir import Level, Opaque, Symbol, Tag
+from thunderlite.ir import Level, Symbol, Tag
 
 if TYPE_CHECKING:
     from thunderlite.capture.host import CaptureHost
 
-_ADVICE = "Call backward() outside the function"
 
-
-def _owned(grad: torch.Tensor, leaf: torch.Tensor, taken: set[int]) -> torch.Tensor:
-    """`grad`, fit to become `leaf.grad`: in its own memory, and with the strides of `leaf`."""
-    address = grad.untyped_storage().data_ptr()
-    is_free = address not in taken and not getattr(leaf, internals.GRAD_HOOKS)
-    taken.add(address)
-    if is_free and checks.has_layout(grad, leaf.shape, leaf.stride()) and all(grad.stride()):
-        return grad if grad.requires_grad else grad.detach()
-    return torch.empty_like(leaf).copy_(grad)
-
-
-def _function(code: Any, namespace: Any, defaults: Any, keywords: Any, *free: Any) -> Any:
-    closure = tuple(cell if is_cell else types.CellType(cell) for is_cell, cell in free)
-    fn = types.FunctionType(code, namespace, None, defaults, closure)
-    fn.__kwdefaults__ = keywords
-    return fn
-
-
-def gradients(
-    outputs: Any, inputs: Any, cotangents: Any, bindings: Any, to_keep: bool, **options: Any
-) -> Any:
+def _bind(bindings: Any) -> None:
     for bind, target, (build, *parts) in bindings:
         bind(target, build(*parts))
+
+
+def gradients(outputs: Any, inputs: Any, cotangents: Any, bindings: Any, **options: Any) -> Any:
+    _bind(bindings)
     # On a device's own thread, a hook that calls a jitted function would wait for this call's lock.
     with torch.autograd.set_multithreading_enabled(False):
-        grads = torch.autograd.grad(outputs, inputs, cotangents, **options)
-    if not to_keep:
-        return grads
-    taken = {t.untyped_storage().data_ptr() for t in cotangents or () if t is not None}
-    with torch.set_grad_enabled(options["create_graph"]):
-        return [g if g is None else _owned(g, leaf, taken) for g, leaf in zip(grads, inputs)]
+        return torch.autograd.grad(outputs, inputs, cotangents, **options)
 
 
-_GRADIENTS = Symbol("gradients", gradients, Level.PYTHON, frozenset({Tag.EFFECT}))
+def backward(outputs: Any, inputs: Any, cotangents: Any, bindings: Any, **options: Any) -> Any:
+    """What a backward would add to the `grad` of each input, which it leaves as it was."""
+    _bind(bindings)
+    for tensor in inputs:
+        tensor.retain_grad()
+    before = [tensor.grad for tensor in inputs]
+    # These run once the gradient has been added.
+    hooks = (getattr(tensor, internals.POST_ACCUMULATE_HOOKS) for tensor in inputs)
+    held_back = [(table, table.copy()) for table in hooks if table]
+    try:
+        for tensor in inputs:
+            tensor.grad = None
+        for table, _ in held_back:
+            table.clear()
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.backward(outputs, cotangents, inputs=inputs or None, **options)
+        return [tensor.grad for tensor in inputs]
+    finally:
+        for tensor, grad in zip(inputs, before):
+            tensor.grad = grad
+        for table, items in held_back:
+            table.update(items)
 
 
-def _frozen(host: CaptureHost, value: Any) -> Any:
-    """What a computation can pass for a part of a hook or of a `ctx`."""
-    if torch.is_tensor(value):
-        return in_trace(host.tensors.traced(value))
-    if type(value) in POSES:
-        value = host.values.specialize(value)
-    if type(value) is tuple:
-        host.reads.shallow(value)
-        return tuple(_frozen(host, item) for item in value)
-    if checks.is_constant(value) or checks.is_permanent(value):
-        return Opaque(value)
-    if type(value) is types.BuiltinMethodType and not host.reads.is_tracked(value):
-        _frozen(host, value.__self__)
-        return Opaque(value)
-    if not host.reads.is_tracked(value) or id(value) in host.reads.originals:
-        raise Unsupported(
-            f"a hook or a ctx holds a {type(value).__name__} that the call makes or changes, "
-            "and the call runs their backward too",
-            _ADVICE,
-        )
-    host.reads.pin(value)
-    return Opaque(value)
-
-
-def _recipe(host: CaptureHost, value: Any) -> tuple[Any, ...]:
-    """A function and its arguments, which give the attributes of a `ctx`, or a hook."""
-    if type(value) is dict:
-        return Opaque(dict), {name: _frozen(host, item) for name, item in value.items()}
-    if type(value) is not types.FunctionType or host.reads.is_tracked(value):
-        return Opaque(lambda hook: hook), _frozen(host, value)
-    free = [
-        (
-            is_cell := host.reads.is_tracked(cell),
-            _frozen(host, cell if is_cell else cell.cell_contents),
-        )
-        for cell in value.__closure__ or ()
-    ]
-    keywords = {name: _frozen(host, item) for name, item in (value.__kwdefaults__ or {}).items()}
-    parts = Opaque(value.__code__), Opaque(value.__globals__), _frozen(host, value.__defaults__)
-    return Opaque(_function), *parts, keywords, *free
+_GRADIENTS, _BACKWARD = (
+    Symbol(fn.__name__, fn, Level.PYTHON, frozenset({Tag.EFFECT})) for fn in (gradients, backward)
+)
 
 
 def _tensors(host: CaptureHost, given: Any) -> list[Any]:
@@ -118,20 +77,18 @@ def _tensors(host: CaptureHost, given: Any) -> list[Any]:
 
 
 def _differentiate(
-    host: CaptureHost, outputs: Any, inputs: Any, cotangents: Any, to_keep: bool, **options: Any
+    host: CaptureHost, symbol: Symbol, outputs: Any, inputs: Any, cotangents: Any, **options: Any
 ) -> Any:
     lists = [x if x is None else _tensors(host, x) for x in (outputs, inputs, cotangents)]
     tensors = [t for items in lists for t in items or () if t is not None]
-    host.calls.settle_leaves(tensors)
-    # The epilogue binds them once more, for any later backward.
-    if any(b.bind is add_node_hook for b in host.gradients.bindings):
-        raise Unsupported("a grad_fn gets a hook, and the call runs its backward too", _ADVICE)
-    bindings = [
-        (Opaque(b.bind), b.target.proxy, _recipe(host, b.value)) for b in host.gradients.bindings
-    ]
-    host.gradients.bindings = []
+    host.calls.meet_autograd(tensors)
+    field = getattr(internals.TensorBase, internals.GRAD_HOOKS)
+    reals = (t.slot.real for t in lists[1] or () if t.slot.real is not None)
+    hooks = [table for real in reals if (table := host.reads.field(real, field))]
+    for table in hooks:
+        host.reads.shallow(table)
     arguments = (items and [in_trace(t) for t in items] for items in lists)
-    statement = _GRADIENTS.bind(*arguments, bindings, to_keep, **options)
+    statement = symbol.bind(*arguments, prepared_bindings(host, hooks), **options)
     return host.calls.find(statement, tensors)
 
 
@@ -153,7 +110,7 @@ def _grad(
     options |= {"allow_unused": allow_unused, "materialize_grads": materialize_grads}
     if is_grads_batched or isinstance(inputs, dict):
         raise Unsupported("autograd.grad is given batched gradients, or a dict")
-    return _differentiate(host, outputs, inputs, grad_outputs, False, **options)
+    return _differentiate(host, _GRADIENTS, outputs, inputs, grad_outputs, **options)
 
 
 def _accumulate(leaves: Sequence[Any], grads: Sequence[Any], create_graph: bool) -> None:
@@ -176,13 +133,16 @@ def _leaves(host: CaptureHost) -> list[TracedTensor]:
     """All that a backward could fill the `grad` of. It leaves out those that it doesn't reach."""
     leaves = [t for t in host.tensors.keeping_grad if t.requires_grad]
     for caller in host.tensors.callers:
-        if (traced := host.tensors.traced(caller.value)).requires_grad:
-            if not host.reads.field(caller.value, internals.TensorBase.is_leaf):
-                raise Unsupported(
-                    "backward() may go on into a graph that was recorded before the call",
-                    "Detach the arguments",
-                )
+        traced = host.tensors.traced(caller.value)
+        if not traced.requires_grad:
+            continue
+        if host.reads.field(caller.value, internals.TensorBase.is_leaf):
             leaves.append(traced)
+        elif traced.slot.has_met_autograd:
+            raise Unsupported(
+                "backward() may go on into a graph that was recorded before the call",
+                "Detach the tensors that come from outside",
+            )
     return leaves
 
 
@@ -198,10 +158,11 @@ def _backward(
     inputs: Any = None,
 ) -> Redirect:
     tensors = _tensors(host, tensors)
+    host.calls.meet_autograd(tensors)
     leaves = _leaves(host) if inputs is None else _tensors(host, inputs)
     leaves = list({id(t): t for t in leaves}.values())
     cotangents = grad_variables if grad_tensors is None else grad_tensors
-    options = {"retain_graph": retain_graph, "create_graph": create_graph, "allow_unused": True}
-    grads = _differentiate(host, tensors, leaves, cotangents, True, **options)
+    options = {"retain_graph": retain_graph, "create_graph": create_graph}
+    grads = _differentiate(host, _BACKWARD, tensors, leaves, cotangents, **options)
     visible = [t if t.slot.real is None else t.slot.real for t in leaves]
     return Redirect(_accumulate, (visible, grads, create_graph), {})

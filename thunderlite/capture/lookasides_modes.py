@@ -128,6 +128,12 @@ def _sdpa_kernel(host: CaptureHost, /, backends: Any, set_priority: bool = False
     return Redirect(_within, (host.modes.attention, (backends, set_priority)), {})
 
 
+@lookaside(inspect.unwrap(torch.backends.cudnn.flags))
+def _cudnn_flags(host: CaptureHost, /, *args: Any, **kwargs: Any) -> Redirect:
+    """As around a CTC loss. A call whose numerics these flags decide is refused inside."""
+    return Redirect(_within, (host.modes.cudnn_flags, None), {})
+
+
 # Seeds
 
 _EFFECT = frozenset({Tag.EFFECT})

@@ -140,6 +140,12 @@ def _requires_grad(host: CaptureHost, tensor: Any, /, requires_grad: bool = True
     return tensor
 
 
+@lookaside(internals.TensorBase.detach_)
+def _detach_in_place(host: CaptureHost, tensor: Any, /) -> Any:
+    tensor_fields.detach_in_place(host, tensor)
+    return tensor
+
+
 @lookaside(internals.LEGACY_CONSTRUCTOR.__instancecheck__)
 def _is_legacy_instance(host: CaptureHost, cls: Any, value: Any, /) -> bool:
     return isinstance(value, torch.Tensor) and isinstance(host.tensors.traced(value), cls)

@@ -72,6 +72,8 @@ class ModeTracker:
         # The open `with torch.device(...)` blocks, and the arguments of open `sdpa_kernel` blocks.
         self.devices: list[torch.device] = []
         self.attention: list[tuple[Any, bool]] = []
+        # The open `cudnn.flags` blocks, which compiled code doesn't enter.
+        self.cudnn_flags: list[None] = []
         self._is_saving_nothing = False
         self.autocast_cache = self._caller_cache = torch.is_autocast_cache_enabled()
 
@@ -155,7 +157,8 @@ class ModeTracker:
     def grad_mode_left(self) -> bool | None:
         """The grad mode that the program ends in, if it is not the caller's."""
         grad_enabled, autocast = _state()
-        is_open = self.devices or self.attention or self.inference != self.caller_inference
+        blocks = self.devices or self.attention or self.cudnn_flags
+        is_open = blocks or self.inference != self.caller_inference
         if is_open or autocast != self._caller[1]:
             raise Unsupported("the function enters autocast or another mode and doesn't leave it")
         return None if grad_enabled == self._caller[0] else grad_enabled

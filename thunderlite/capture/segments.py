@@ -65,6 +65,15 @@ class Segment:
     changing: frozenset[Place]
     # Whether the call must keep other threads out. Only the last segment knows.
     is_exclusive: bool = False
+    # The name of the statement whose result it finds.
+    asks: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class NewLeaf:
+    """Among what is at risk: a tensor that comes to require gradients."""
+
+    tensor: torch.Tensor
 
 
 class Runner(Protocol):
@@ -131,6 +140,8 @@ class SegmentBuilder:
             self.statements.append(marks.CHECKPOINT.bind(self.checkpoint))
         # Whether it gives one of the caller's tensors a new history, which nothing could undo.
         self.rewrites_history = False
+        # The caller's tensors that it makes require gradients.
+        self.new_leaves: list[Any] = []
         # Inputs that belong in the signature whether or not they are used.
         self.wanted: list[TensorProxy] = []
         self.written: set[Memory] = set()
@@ -202,12 +213,15 @@ class SegmentBuilder:
             numbers = tuple({s.proxy: n for n, s in live.items() if s.proxy in defined}.values())
             outputs = (*(live[n].proxy for n in numbers), *held, result)
             segment, inputs, at_risk = self._build(outputs, state, numbers)
+            segment = replace(segment, asks=statement.sym.name)
             try:
                 with self._modes.as_caller():
                     value = self._runner.run(segment, inputs, at_risk)
             except Exception as error:
                 raise Interrupted(error) from None
         else:
+            if finished[0].asks != statement.sym.name:
+                raise Unsupported("the function takes another way when it is captured again")
             numbers, value = finished[0].carried, finished[1]
             self._reads.prologue.cut(())
         # A tensor that only awaited the garbage collector the first time may be gone by now.
@@ -280,10 +294,15 @@ class SegmentBuilder:
         changed = [e.value for e in self._tensors.callers if e.memory in self.written]
         may_raise = any(Tag.MAY_RAISE in s.tags for s in statements)
         generators = list({id(g): g for g in self.generators}.values())
-        at_risk = [*changed, *generators] if may_raise or epilogue is None else []
+        at_risk: list[Any] = [*changed, *generators] if may_raise or epilogue is None else []
         risk_sources = [
             self._reads.source(x) if self._reads.is_tracked(x) else Opaque(x) for x in at_risk
         ]
+        for leaf in self.new_leaves:
+            at_risk.append(NewLeaf(leaf))
+            risk_sources.append(
+                self._reads.prologue.unpack("leaf", "{0}({1})", NewLeaf, self._reads.source(leaf))
+            )
         inputs = (*self._carried, *externals)
         shared = self._shared_inputs(inputs)
         self._reads.guard_distinctness()

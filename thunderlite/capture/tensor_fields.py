@@ -62,9 +62,29 @@ def write(host: CaptureHost, tensor: torch.Tensor, name: str, value: Any) -> Non
     elif name == "data" and isinstance(value, torch.Tensor):
         old, new = traced.slot, host.tensors.traced(value).slot
         if old.memory is not new.memory or old.proxy.meta != new.proxy.meta:
+            if traced.requires_grad and not _is_leaf(host, traced):
+                raise Unsupported("a tensor with a history gets new data", "Use copy_ on its data")
+            traced.slot.has_new_data = traced.requires_grad
             host.tensors.rebind(traced, host.calls.read_view(value, "data"))
     else:
         raise Unsupported(f"Tensor.{name} is set")
+
+
+def detach_in_place(host: CaptureHost, tensor: torch.Tensor) -> None:
+    traced = host.tensors.traced(tensor)
+    if _is_leaf(host, traced) and internals.base_of(traced) is None:
+        return _set_requires_grad(host, traced, False)
+    if (real := traced.slot.real) is not None and host.reads.call(
+        internals.base_of, real
+    ) is not None:
+        raise Unsupported("a view is detached in place")
+    detached = host.calls.call(torch.detach, (traced,), {}).slot.proxy
+    invoke(traced.detach_, (), {})
+    traced.slot.proxy = detached
+    if real is not None:
+        host.reads.changed(real)
+        host.journal.record("detach_", "{0}.detach_()", real)
+    return None
 
 
 def _set_requires_grad(host: CaptureHost, traced: TracedTensor, value: bool) -> None:
@@ -79,6 +99,8 @@ def _set_requires_grad(host: CaptureHost, traced: TracedTensor, value: bool) -> 
     if not value:
         slot.proxy = detached
     elif slot.real is not None and slot.real.requires_grad:
+        if not slot.real.is_leaf:
+            raise Unsupported("an argument is detached in place, and then requires gradients")
         slot.proxy = next(p for p, e in host.tensors.externals.items() if e.value is slot.real)
     else:
         return host.tensors.require_grad(traced)

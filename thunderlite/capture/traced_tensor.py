@@ -36,6 +36,10 @@ class Slot:
     real: torch.Tensor | None = None
     # Of a tensor that the call made.
     grad: torch.Tensor | None = None
+    # Whether autograd may have recorded a use of it.
+    has_met_autograd: bool = False
+    # Whether its `data` was set while it required gradients. Its proxy then has no history.
+    has_new_data: bool = False
 
 
 class Late:

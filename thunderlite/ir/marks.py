@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,15 +19,19 @@ def reserve_hook(tensor: torch.Tensor) -> Any:
     return tensor.register_hook(lambda grad: None)  # type: ignore[no-untyped-call]
 
 
-def custom_function(
-    cls: type,
-    inputs: Sequence[torch.Tensor | None],
-    outputs: Sequence[torch.Tensor | None],
-    differentiable: Sequence[bool],
-    saved: Sequence[torch.Tensor | None],
-    materialize_grads: bool,
-) -> Any:
-    """From here on, the gradients of `outputs` go to `cls.backward`. Stands for its `ctx`."""
+class FunctionCall(NamedTuple):
+    """The arguments of `custom_function`. None stands for what is not a tensor."""
+
+    cls: type
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    differentiable: Sequence[bool]
+    saved: Sequence[Any]
+    materialize_grads: bool
+
+
+def custom_function(*call: Any) -> Any:
+    """From here on, the outputs' gradients go to the class's `backward`. Stands for its `ctx`."""
 
 
 def _mark(fn: Callable[..., Any], tag: Tag) -> Symbol:

@@ -15,12 +15,13 @@ class Rebase(torch.autograd.Function):
     def forward(ctx: Any, tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         ctx.is_view = internals.base_of(tensor) is not None
         ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
         # Given None for a view, autograd would drop the gradient of the rest of its base too.
-        return torch.zeros_like(grad) if ctx.is_view else None, grad
+        return torch.zeros_like(grad) if ctx.is_view and grad is not None else None, grad
 
 
 def rebase(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -38,6 +39,7 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
 class Handle(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         return placeholder(tensor.shape, tensor.dtype, tensor.device)
 
     @staticmethod

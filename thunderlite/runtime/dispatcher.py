@@ -137,6 +137,7 @@ class Dispatcher:
                     self._remember(call, failure, reason)
 
     def _capture(self, call: Call) -> Failure | None:
+        call.undo.hide_new_leaves()
         outcome = capture(call.fn, call.args, call.kwargs, call, self._history)
         if isinstance(outcome, Failure) and outcome.had_changing_values:
             call.restart()

@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 
+from thunderlite.capture.segments import NewLeaf
+
 
 def _saved(thing: Any) -> Callable[[], Any]:
+    if isinstance(thing, NewLeaf):
+        return lambda: thing.tensor.requires_grad_(False)
     if isinstance(thing, random.Random):
         state = thing.getstate()
         return lambda: thing.setstate(state)
@@ -36,6 +40,12 @@ class Undo:
         for thing in things:
             if id(thing) not in self._restorers:
                 self._restorers[id(thing)] = thing, _saved(thing)
+
+    def hide_new_leaves(self) -> None:
+        """A capture starts from the top, and must find each tensor as the first guards did."""
+        for thing, restore in self._restorers.values():
+            if isinstance(thing, NewLeaf):
+                restore()
 
     def restore(self) -> None:
         # Latest first: where tensors overlap, the oldest copy has the values from before the call.

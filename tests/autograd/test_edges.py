@@ -1,0 +1,489 @@
+"""Programs at the edges of autograd's rules. They give eager's results, or else run in eager."""
+
+import pytest
+import torch
+from torch import nn
+
+import thunderlite
+from tests.autograd import checking
+
+
+def agree(program, executor="torch"):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_default_device(device)
+    try:
+        checking.agree(program, executor)
+    finally:
+        torch.set_default_device(None)
+
+
+def agree_in_eager(program):
+    torch.manual_seed(0)
+    want = program(lambda fn: fn)
+    torch.manual_seed(0)
+    with pytest.warns(thunderlite.FallbackWarning):
+        got = program(thunderlite.jit)
+    torch.testing.assert_close(got, want)
+
+
+def parameter(*shape):
+    return nn.Parameter(torch.randn(shape or (3,)))
+
+
+def grads_of(fn, p, wrap, backward=True):
+    """`p.grad` after each of three calls."""
+    jitted, found = wrap(fn), []
+    for _ in range(3):
+        result = jitted(torch.randn(3))
+        if backward:
+            result.sum().backward()
+        found.append(None if p.grad is None else p.grad.clone())
+    return found
+
+
+def test_assigning_data_keeps_the_gradient():
+    def program(wrap):
+        w, b = parameter(), parameter()
+
+        def f(x):
+            w.data = w.data.clamp(-0.5, 0.5)
+            return w * x + b
+
+        return grads_of(f, w, wrap)
+
+    agree_in_eager(program)
+
+
+def test_assigning_data_of_an_intermediate_keeps_its_history():
+    def program(wrap):
+        w = parameter()
+
+        def f(x):
+            h = w * x
+            h.data = h.data.sign()
+            return h * x + w
+
+        return grads_of(f, w, wrap)
+
+    agree_in_eager(program)
+
+
+class Squash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x.tanh_())
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (1 - ctx.saved_tensors[0] ** 2)
+
+
+def test_a_function_saves_the_argument_that_it_marks_dirty():
+    def program(wrap):
+        p, jitted = parameter(), wrap(lambda h: Squash.apply(h))
+        for _ in range(2):
+            jitted(p * 2).sum().backward()
+        return p.grad
+
+    agree(program)
+
+
+@pytest.mark.parametrize("change", ["data.add_", "data =", "fused SGD"])
+def test_a_bias_that_eager_does_not_save_changes_without_a_new_version(change):
+    def program(wrap):
+        w, b = parameter(4, 4), parameter(4)
+        jitted = wrap(lambda x: (x @ w + b).tanh().sum())
+        for _ in range(2):
+            loss = jitted(torch.randn(3, 4))
+            if change == "data.add_":
+                b.data.add_(1)
+            elif change == "data =":
+                b.data = b.data + 1
+            else:
+                b.grad = torch.ones(4)
+                torch.optim.SGD([b], 0.5, fused=True).step()
+            loss.backward()
+        return w.grad
+
+    agree(program, "triton")
+
+
+def test_a_hook_on_a_view_of_an_input_whose_own_view_is_returned():
+    def program(wrap):
+        p = parameter(3, 3)
+
+        def f(x):
+            t = p.t()
+            t.register_hook(lambda g: g * 2)
+            return t[0]
+
+        return grads_of(f, p, wrap)
+
+    agree(program)
+
+
+settings = {}
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -settings["scale"] * grad
+
+
+def test_a_backward_inside_sees_what_the_call_has_set():
+    def program(wrap):
+        p, settings["scale"], found = nn.Parameter(torch.ones(2)), 0.0, []
+
+        def f(x, scale):
+            settings["scale"] = scale
+            Reverse.apply(p * x).sum().backward()
+
+        jitted = wrap(f)
+        for scale in (1.0, 2.0, 1.0, 2.0, 1.0):
+            p.grad = None
+            jitted(torch.ones(2), scale)
+            found.append(p.grad)
+        return found
+
+    agree_in_eager(program)
+
+
+class Reentrant(torch.autograd.Function):
+    """As in DeepSpeed's and Megatron's checkpoints, and in reversible layers."""
+
+    @staticmethod
+    def forward(ctx, module, x):
+        ctx.module = module
+        ctx.save_for_backward(x)
+        return module(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.module(x).backward(grad)
+        return None, x.grad
+
+
+def test_zero_grad_comes_before_a_nested_backward():
+    def program(wrap):
+        p, layer = parameter(), nn.Linear(3, 1)
+
+        def f(x):
+            layer.zero_grad()
+            Reentrant.apply(layer, p * x).sum().backward()
+
+        return grads_of(f, layer.weight, wrap, backward=False)
+
+    agree(program)
+
+
+def test_a_list_that_a_hook_fills_is_cleared_first():
+    def program(wrap):
+        p, seen = parameter(), []
+        p.register_hook(lambda g: seen.append(g.clone()))
+
+        def f(x):
+            seen.clear()
+            (p * x).sum().backward()
+
+        grads_of(f, p, wrap, backward=False)
+        return seen
+
+    agree_in_eager(program)
+
+
+def test_a_hook_is_removed_between_two_backwards_inside():
+    def program(wrap):
+        p = parameter()
+
+        def f(x):
+            handle = p.register_hook(lambda g: g * 2)
+            (p * x).sum().backward()
+            handle.remove()
+            (p * x).sum().backward()
+
+        return grads_of(f, p, wrap, backward=False)
+
+    agree(program)
+
+
+def test_a_hook_sets_a_variable_of_the_call():
+    def program(wrap):
+        p = parameter()
+
+        def f(x):
+            got = None
+
+            def keep(grad):
+                nonlocal got
+                got = grad
+
+            y = p * x
+            y.register_hook(keep)
+            y.sin().sum().backward()
+            return got
+
+        jitted = wrap(f)
+        return [jitted(torch.randn(3)) for _ in range(2)]
+
+    agree_in_eager(program)
+
+
+def test_a_variable_that_a_hook_reads_changes_between_two_backwards():
+    def program(wrap):
+        p = parameter()
+
+        def f(x):
+            scale, y = 2, p * x
+            y.register_hook(lambda g: g * scale)
+            y.sum().backward(retain_graph=True)
+            scale = 5
+            y.sum().backward()
+
+        return grads_of(f, p, wrap, backward=False)
+
+    agree(program)
+
+
+def test_a_backward_inside_runs_the_hooks_of_accumulate_grad():
+    def program(wrap):
+        p = parameter()
+        node = torch.autograd.graph.get_gradient_edge(p).node
+        node.register_prehook(lambda grads: (grads[0] / 2,))
+        return grads_of(lambda x: (p * x).sum().backward(), p, wrap, backward=False)
+
+    agree(program)
+
+
+def two_heads(p, q):
+    def f(x):
+        h = (p * x).sin()
+        return h.sum(), (h * q).sum()
+
+    return f
+
+
+def test_the_hook_of_a_parameter_that_feeds_an_unused_output_does_not_run():
+    def program(wrap):
+        p, q = parameter(), parameter()
+        q.register_hook(lambda g: g * 2)
+        jitted = wrap(two_heads(p, q))
+        for _ in range(2):
+            jitted(torch.randn(3))[0].backward()
+        return p.grad
+
+    agree(program)
+
+
+def test_an_unused_output_runs_no_post_accumulate_hook():
+    def program(wrap):
+        p, q, calls = parameter(), parameter(), []
+        q.register_post_accumulate_grad_hook(lambda t: calls.append(1))
+        jitted = wrap(two_heads(p, q))
+        for _ in range(2):
+            jitted(torch.randn(3))[0].backward()
+        return len(calls)
+
+    agree(program)
+
+
+def test_an_unused_output_leaves_the_graph_behind_its_input_alone():
+    def program(wrap):
+        p, q = parameter(), parameter()
+
+        def f(x, y):
+            h = (p * x).sin()
+            return h.sum(), (h * y).sum()
+
+        jitted = wrap(f)
+        for _ in range(2):
+            y = q.exp()
+            y.sum().backward()
+            jitted(torch.randn(3), y)[0].backward()
+        return p.grad, q.grad
+
+    agree(program)
+
+
+def test_two_losses_that_share_only_a_step_which_saves_nothing():
+    def program(wrap):
+        p = parameter()
+
+        def f(x):
+            h = p.double()
+            return (h * x).sin().sum(), (h * x).cos().sum()
+
+        jitted = wrap(f)
+        for _ in range(2):
+            for loss in jitted(torch.randn(3)):
+                loss.backward()
+        return p.grad
+
+    agree(program)
+
+
+def test_a_small_slice_that_eager_does_not_save_may_change():
+    def program(wrap):
+        w, buffer = parameter(4, 4), torch.randn(6, 4)
+        jitted = wrap(lambda x, y: (x @ w + y).tanh().sum())
+        for _ in range(2):
+            loss = jitted(torch.randn(3, 4), buffer[3])
+            buffer.normal_()
+            loss.backward()
+        return w.grad
+
+    agree(program, "triton")
+
+
+def test_the_backward_of_a_custom_operator_needs_real_tensors():
+    @torch.library.custom_op("tests::by_numpy", mutates_args=())
+    def by_numpy(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    by_numpy.register_fake(lambda x: torch.empty_like(x))
+    by_numpy.register_autograd(lambda ctx, grad: torch.from_numpy(grad.numpy() * 2))
+    p = parameter()
+    with pytest.warns(thunderlite.FallbackWarning, match="can't be traced"):
+        thunderlite.jit(lambda x: by_numpy(x))(p).sum().backward()
+    assert p.grad.tolist() == [2, 2, 2]
+
+
+def test_an_argument_that_is_changed_after_the_call_fails_only_the_steps_that_saved_it():
+    def program(wrap):
+        p = parameter()
+
+        def f(h):
+            y = h + 1
+            h.relu_()
+            return y
+
+        jitted = wrap(f)
+        for _ in range(2):
+            y = jitted(h := p * 2)
+            h.mul_(2)
+            y.sum().backward()
+        return p.grad
+
+    agree(program)
+
+
+def test_a_returned_result_may_change_if_its_gradient_is_not_asked_for():
+    def program(wrap):
+        p = parameter()
+
+        def f(x):
+            h = p * x
+            return h.sum(), h.softmax(0)
+
+        jitted = wrap(f)
+        for _ in range(2):
+            loss, probabilities = jitted(torch.randn(3))
+            probabilities *= 100
+            loss.backward()
+        return p.grad
+
+    agree(program)
+
+
+def test_an_argument_starts_to_require_grad_before_a_backward_inside():
+    def program(wrap):
+        p = parameter()
+
+        def f(x):
+            x.requires_grad_()
+            (p * x).sum().backward()
+            return x.grad.sign()
+
+        jitted = wrap(f)
+        return [jitted(torch.randn(3)) for _ in range(2)]
+
+    agree(program)
+
+
+@pytest.mark.parametrize("cut", ["detach", "detach_"])
+def test_truncated_backpropagation_through_time(cut):
+    def program(wrap):
+        p = parameter()
+
+        def step(x, h):
+            h = (p * x + (h.detach() if cut == "detach" else h.detach_())).tanh()
+            h.sum().backward()
+            return h
+
+        jitted, h = wrap(step), torch.zeros(3)
+        for _ in range(3):
+            h = jitted(torch.randn(3), h)
+        return p.grad
+
+    agree(program)
+
+
+def test_a_ctx_holds_a_list_of_constants():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.sizes = list(x.shape)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return (grad * 2).view(ctx.sizes)
+
+    def program(wrap):
+        p = parameter()
+        return grads_of(lambda x: Scale.apply(p * x).sum().backward(), p, wrap, backward=False)
+
+    agree(program)
+
+
+def test_an_argument_starts_to_require_grad_and_a_later_branch_goes_another_way():
+    def program(wrap):
+        def f(x):
+            x.requires_grad_()
+            h = x * 2
+            return h.sin() if h.sum() > 0 else h.cos()
+
+        jitted = wrap(f)
+        return [jitted(torch.full((2,), v)) for v in (-1.0, 1.0, -1.0, 1.0)]
+
+    agree(program)
+
+
+def test_an_input_behind_a_custom_function_and_an_unused_output_gets_none():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    def program(wrap):
+        p, q = parameter(), parameter()
+        jitted = wrap(lambda x, y: ((h := (p * x).sin()).sum(), (h * y).sum()))
+        for _ in range(2):
+            jitted(torch.randn(3), Twice.apply(q))[0].backward()
+        return q.grad
+
+    agree(program)
+
+
+def test_a_second_backward_gives_none_to_an_input_that_feeds_an_unused_output():
+    def program(wrap):
+        p, q = parameter(), parameter()
+        jitted = wrap(lambda x, y: ((h := x.sin().sin()).sum(), (h * y).sum()))
+        for _ in range(2):
+            (grad,) = torch.autograd.grad(jitted(p, q * 2)[0], p, create_graph=True)
+            grad.sum().backward()
+        return q.grad
+
+    agree(program)
