@@ -149,8 +149,9 @@ def prepared_bindings(host: CaptureHost, hooks_of_leaves: Iterable[Any]) -> list
         reach = _Reach(roots)
         for effect in host.journal.effects:
             args = [arg for arg in effect.args if type(arg) is not Opaque]
-            given: Any = args[0] if "**" in effect.template else args
-            target, key, *_ = [*given, None, None]
+            if "**" in effect.template:
+                args = list(args[0])
+            target, key = (args + [None] * 2)[:2]
             if reach.sees(target, key):
                 what = repr(key) if type(key) is str else f"a {type(target).__name__}"
                 raise _refusal(
