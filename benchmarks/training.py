@@ -19,7 +19,10 @@ def make_gpt2() -> torch.nn.Module:
 
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return GPT2LMHeadModel(GPT2Config())
+        model = GPT2LMHeadModel(GPT2Config())
+    # Left unset, it is logged, which stops torch.compile's capture.
+    model.loss_type = "ForCausalLM"
+    return model
 
 
 class Workload(NamedTuple):
