@@ -19,6 +19,7 @@ from thunderlite.transforms import (
     dce,
     remove_context_manager_prims,
 )
+from thunderlite.transforms.aligned_matmuls import align_matmuls, has_unaligned_matmuls
 from thunderlite.transforms.base import apply_post_optimization, apply_pre_prologue
 from thunderlite.transforms.free_early import free_early
 from thunderlite.transforms.functionalize import functionalize
@@ -71,6 +72,9 @@ def _simplify(traces: list[Trace], claimer: Claimer, all_pure: bool = False) -> 
 
 
 def _execute(traces: list[Trace], claimer: Claimer, options: Options) -> None:
+    if has_unaligned_matmuls(traces[-1]):
+        _run(traces, align_matmuls, claimer.is_fused, claimer.is_replaced)
+        _run(traces, cse)
     _run(traces, claim, claimer)
     _run(traces, dce)
     _run(traces, fuse, claimer)
