@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
+import torch
+
 from thunderlite_triton.torch_internals import stream_getter
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
@@ -92,6 +94,10 @@ class Function:
         self._pack(block, 0, blocks, 1, 1, self._threads, 1, 1, self._shared, stream, *args)
         # A new thread has no context, and the current device may be another one.
         cuda.cuCtxGetCurrent(current_pointer)
+        if current.value is None and torch.cuda.current_device() == self._index:
+            # As PyTorch's own first kernel would. cuBLAS warns in a thread that has none.
+            _check(cuda.cuCtxSetCurrent(self._context), f"launching {self._name}")
+            current.value = self._context.value
         if current.value == self._context.value:
             status = cuda.cuLaunchKernelEx(block, self._handle, slots, None)
         else:
