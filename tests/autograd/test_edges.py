@@ -1,8 +1,12 @@
 """Programs at the edges of autograd's rules. They give eager's results, or else run in eager."""
 
+import types
+import weakref
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import thunderlite
 from tests.autograd import checking
@@ -166,6 +170,7 @@ class Reentrant(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
+        assert torch.autograd._is_checkpoint_valid()
         x = ctx.saved_tensors[0].detach().requires_grad_()
         with torch.enable_grad():
             ctx.module(x).backward(grad)
@@ -487,3 +492,110 @@ def test_a_second_backward_gives_none_to_an_input_that_feeds_an_unused_output():
         return q.grad
 
     agree(program)
+
+
+@pytest.mark.parametrize("way", ["property", "getattr", "keyword", "slot", "weakref"])
+def test_a_hook_may_reach_what_the_call_has_set_in_any_way(way):
+    class State:
+        factor = 1.0
+        scale = property(lambda self: self.factor)
+
+    class Holder:
+        __slots__ = ("state",)
+
+    def program(wrap):
+        state, holder, name, p = State(), Holder(), "fac", parameter()
+        holder.state, reference = state, weakref.ref(state)
+        hooks = {
+            "property": lambda g: g * state.scale,
+            "getattr": lambda g: g * getattr(state, name + "tor"),
+            "keyword": lambda g, *, state=state: g * state.factor,
+            "slot": lambda g: g * holder.state.factor,
+            "weakref": lambda g: g * reference().factor,
+        }
+        p.register_hook(hooks[way])
+
+        def f(x):
+            state.factor = x.sum().item()
+            p.sum().backward()
+
+        return grads_of(f, p, wrap, backward=False)
+
+    agree_in_eager(program)
+
+
+def test_a_hook_reads_a_tensor_whose_data_the_call_has_set():
+    def program(wrap):
+        p, mask = parameter(), torch.ones(3)
+        p.register_hook(lambda g: g * mask)
+
+        def f(x):
+            mask.data = (x > 0).float()
+            p.sum().backward()
+
+        return grads_of(f, p, wrap, backward=False)
+
+    agree_in_eager(program)
+
+
+def test_a_hook_changes_a_number_that_the_call_has_read():
+    def program(wrap):
+        p, state = parameter(), types.SimpleNamespace(count=0)
+
+        def hook(grad):
+            state.count += 1
+
+        def f():
+            before = state.count
+            p.sum().backward()
+            return before, state.count
+
+        p.register_hook(hook)
+        wrapped = wrap(f)
+        return [wrapped() for _ in range(5)]
+
+    agree_in_eager(program)
+
+
+def test_a_view_that_is_made_to_require_grad_is_a_leaf():
+    def f(x):
+        view = x.flatten().requires_grad_()
+        return view.is_leaf, view.grad_fn
+
+    agree(lambda wrap: wrap(f)(torch.ones(2, 2)))
+
+
+def test_a_parameter_that_is_frozen_between_forward_and_backward():
+    def program(wrap):
+        p, q = parameter(), parameter()
+
+        def f(x):
+            loss = (p * q * x).sum()
+            q.requires_grad_(False)
+            loss.backward()
+            q.requires_grad_(True)
+
+        return grads_of(f, p, wrap, backward=False), q.grad
+
+    agree(program)
+
+
+@pytest.mark.parametrize("name", ["cse", "dce", "order_proxies"])
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_public_passes_keep_hooks_functions_and_checkpoints(name, is_inside):
+    class Pass(thunderlite.Transform):
+        def transform_traces_pre_prologue(self, prologue, trace, epilogue, **kwargs):
+            return prologue, getattr(thunderlite.transforms, name)(trace), epilogue
+
+    def f(p):
+        a, b = p.sin(), p.sin()
+        a.register_hook(lambda g: g * 0)
+        h = Squash.apply(a + b) * checkpoint(torch.tanh, p * 2, use_reentrant=False)
+        return h.sum().backward() if is_inside else h
+
+    found = []
+    for run in (thunderlite.jit(f, fullgraph=True, transforms=[Pass()]), f):
+        if (h := run(p := torch.arange(3.0).requires_grad_())) is not None:
+            h.sum().backward()
+        found.append(p.grad)
+    torch.testing.assert_close(*found)

@@ -69,7 +69,10 @@ class Squash(torch.autograd.Function):
 
 
 def block(x, y):
-    return (x @ y).sin() * x
+    h = x @ y
+    early = h + 1
+    h[1:3] = x[:2] * 2
+    return h.t().mul_(0.5).sin() * early
 
 
 def double(grad):

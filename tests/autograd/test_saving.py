@@ -190,3 +190,26 @@ def test_values_are_made_again_in_the_kernels_that_use_them(monkeypatch, device)
     steps = thunderlite.last_backward_traces(jitted)[-1].bound_symbols
     wide = [b for b in steps if b.sym.kernels and b.outputs[0].shape == (4, 16)]
     assert [(len(b.sym.kernels), len(b.inputs), len(b.outputs)) for b in wide] == [(1, 3, 3)] * 3
+
+
+@pytest.mark.parametrize("executor", ["torch", "triton"])
+def test_a_checkpoint_repeats_batch_norms_and_writes_to_slices(executor, device):
+    def make():
+        linear, norms = nn.Linear(8, 8).to(device), [nn.BatchNorm1d(8).to(device) for _ in range(3)]
+
+        def block(x):
+            for norm in norms:
+                y = linear(x)
+                early = y + 1
+                y[:, :2] = x[:, 2:4] * 2
+                x = norm(y).relu_() * early.sin()
+            return x
+
+        return lambda x: checkpoint(block, x, use_reentrant=False)
+
+    def program(wrap):
+        return torch.autograd.grad(wrap(make())(x := leaf(256, 8, device=device)).sum(), x)
+
+    agree(program, executor, rtol=1e-3, atol=1e-3)
+    x = leaf(256, 8, device=device)
+    assert sum(saved_beyond_inputs(make(), x, executor=executor)) < x.nbytes / 4

@@ -81,9 +81,11 @@ class _Planner:
         self.trace = trace
         self.statements = [op for bsym in trace.bound_symbols for op in _operators(bsym)]
         # A segment's last statement needs real values, and maybe their real histories.
-        last = self.statements[-1]
-        is_open = type(last.output) is Proxy and last.sym not in _JOINED_MARKS
-        self.last = [self.statements.pop()] if is_open else []
+        self.last = [
+            op for op in self.statements if type(op.output) is Proxy and op.sym not in _JOINED_MARKS
+        ][-1:]
+        self.last = [op for op in self.last if op.output in trace.outputs]
+        self.statements = [op for op in self.statements if op not in self.last]
         self.flow = Flow(trace.inputs, self.statements)
         self.inputs, self.namer = set(trace.inputs), trace.namer()
         self.numbers = tuple(p for p in trace.inputs if isinstance(p, NumberProxy))
@@ -277,6 +279,7 @@ class _Planner:
         return self.trace.replace(
             bound_symbols=statements[::-1],
             output=(list(self.taken), needed),
+            modes=self.trace.modes._replace(grad_enabled=False),
             decorators=tuple(d for d in self.trace.decorators if d != "torch.no_grad()"),
         )
 

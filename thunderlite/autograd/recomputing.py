@@ -38,19 +38,30 @@ def without_autocast(trace: Trace) -> Trace:
     return trace.replace(decorators=tuple(f"torch.autocast({d!r}, enabled=False)" for d in devices))
 
 
+def free_tensors(steps: Sequence[BoundSymbol], results: Iterable[Any]) -> list[TensorProxy]:
+    """The tensors that these steps and results use, and that the steps don't define."""
+    defined = {p for step in steps for p in step.outputs}
+    used = (*(p for step in steps for p in step.inputs), *results)
+    return list({p: None for p in tensors_among(used) if p not in defined})
+
+
 class Recomputation:
     """How one piece of a backward gets the values of the forward."""
 
     def __init__(
         self,
         values: Mapping[TensorProxy, Any],
+        first: Sequence[BoundSymbol],
         recipes: Mapping[Proxy, BoundSymbol],
         saved: Mapping[Proxy, int],
     ) -> None:
-        """`values` gives the name that each has by now, and `saved` each saved one's position."""
-        self._values, self._recipes = values, recipes
-        steps = self._steps_for(values.values())
-        used = (*(p for step in steps for p in step.inputs), *values.values())
+        """`values` gives the name that each has by now, and `saved` each saved one's position.
+
+        `first` are the steps of a checkpoint, which keep their order. A recipe runs when needed.
+        """
+        self._values, self._first, self._recipes = values, first, recipes
+        wanted = free_tensors(first, values.values())
+        used = (*(p for step in self._steps_for(wanted) for p in step.inputs), *wanted)
         self._saved = tuple({p: None for p in tensors_among(used) if p not in recipes})
         self.positions = [saved[p] for p in self._saved]
 
@@ -69,7 +80,7 @@ class Recomputation:
         swaps = {p: self._values[p] for p in needed if self._values[p] is not p}
         own = [bsym.substituted(swaps) for bsym in trace.bound_symbols]
         output = trees.substitute(trace.output, swaps)
-        roots = (*own, *self._recipes_of(trees.proxies_in(output)))
+        roots = (*self._first, *own, *self._recipes_of(trees.proxies_in(output)))
         steps = dependencies_first(roots, lambda s: self._recipes_of(s.inputs))
         # Of a statement's several results, some may have been saved all the same.
         renamed = {p: p.renamed(f"{p.name}_again") for p in self._saved}

@@ -6,17 +6,19 @@ shrinks its input much. Inside a checkpoint, everything is that can be.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from thunderlite import ops
+from thunderlite.autograd.checkpoints import steps_to_repeat, without_statistics
 from thunderlite.autograd.flow import tensors_among
 from thunderlite.autograd.max_flow import UNLIMITED, Network
 from thunderlite.autograd.nodes import Backward, needed_by
-from thunderlite.autograd.recomputing import Recomputation
-from thunderlite.autograd.redrawing import with_generator_states
+from thunderlite.autograd.recomputing import Recomputation, free_tensors
+from thunderlite.autograd.redrawing import REDRAW, with_generator_states
 from thunderlite.ir import (
     Aliases,
     BoundSymbol,
@@ -53,6 +55,13 @@ def _is_view(op: BoundSymbol) -> bool:
     return Tag.VIEW in op.tags and len(tensors_among(op.inputs)) == 1
 
 
+def _has_no_effect(op: BoundSymbol) -> bool:
+    """Other than on the tensors that it makes or writes to."""
+    is_known = op.sym.level is not Level.PYTHON or op.sym is REDRAW
+    is_closed = not any(type(p) is Proxy for p in op.inputs)
+    return is_known and is_closed and _NOT_REPEATABLE.isdisjoint(op.tags)
+
+
 def _is_costly(prim: BoundSymbol) -> bool:
     if prim.sym in _REDUCTIONS:
         return bool(sizes.hint(prim.args[0].numel() - _MOST_SHRINKAGE * prim.output.numel()) > 0)
@@ -66,12 +75,13 @@ class _Forward:
         self.aliases, self.namer = Aliases(trace), trace.namer()
         self.made_by: dict[Proxy, BoundSymbol] = {}
         self.positions: dict[BoundSymbol, int] = {}
-        self.regions: dict[BoundSymbol, int | None] = {}
+        # By checkpoint and position.
+        self.regions: dict[int | None, dict[int, BoundSymbol]] = defaultdict(dict)
         self.last_write: dict[Proxy, int] = {}
         region = None
         for position, op in enumerate(trace.bound_symbols):
             region = op.args[0] if op.sym is marks.CHECKPOINT else region
-            self.positions[op], self.regions[op] = position, region
+            self.positions[op], self.regions[region][position] = position, op
             self.made_by.update(dict.fromkeys(op.outputs, op))
             self.last_write.update(dict.fromkeys(self.aliases.written_by(op), position))
         # The operators that are taken apart, since a reduction within them is worth saving.
@@ -88,10 +98,7 @@ class _Forward:
         """Whether it would give the same values after the forward, and do nothing else."""
         if _is_view(op):
             return True
-        is_pure = op.sym.level is not Level.PYTHON and _NOT_REPEATABLE.isdisjoint(op.tags)
-        if op.writes or not (is_pure or op in self.repeats):
-            return False
-        if any(type(p) is Proxy for p in op.inputs):
+        if op.writes or not _has_no_effect(op):
             return False
         storages = self.aliases.storages((*op.inputs, *op.outputs))
         return all(self.last_write.get(s, -1) < self.positions[op] for s in storages)
@@ -102,9 +109,7 @@ class _Forward:
             self._cheap.update(dict.fromkeys(op.outputs))
             if _is_view(op):
                 self._cheap.update(dict.fromkeys(op.outputs, op))
-            elif op in self.repeats or proxy in self.handed_on:
-                return None
-            elif self.is_repeatable(op) and self.is_fused(op):
+            elif proxy not in self.handed_on and self.is_repeatable(op) and self.is_fused(op):
                 for step in self._steps(op):
                     recipe = None if _is_costly(step) else step
                     self._cheap.update(dict.fromkeys(step.outputs, recipe))
@@ -135,20 +140,13 @@ class _Forward:
                 self.handed_on.update(s for s in read if 0 < levels.get(s, 0) < level)
         self.written |= self.handed_on
 
-    def checkpointed(
-        self, values: Iterable[Proxy], region: int
-    ) -> tuple[dict[Any, Any], list[Any]]:
-        """The statements of a checkpoint that lead to `values`, and what those start from."""
-        recipes: dict[Proxy, BoundSymbol] = {}
-        pending = list(dict.fromkeys(values))
-        seen = set(pending)
-        for proxy in pending:
-            op = self.made_by.get(proxy)
-            if op is not None and self.regions[op] == region and self.is_repeatable(op):
-                recipes[proxy] = op = self.repeats.get(op, op)
-                pending += (fresh := [p for p in tensors_among(op.inputs) if p not in seen])
-                seen.update(fresh)
-        return recipes, [p for p in pending if p not in recipes]
+    def checkpointed(self, values: list[Any], region: int) -> tuple[list[BoundSymbol], list[Any]]:
+        """See `steps_to_repeat`."""
+        statements = {
+            at: self.repeats.get(op) or without_statistics(op)
+            for at, op in self.regions[region].items()
+        }
+        return steps_to_repeat(statements, values, self.aliases, self.last_write, _has_no_effect)
 
 
 def _read_by_libraries(backward: Backward) -> set[Proxy]:
@@ -202,16 +200,19 @@ def save_or_recompute(
     forward = _Forward(trace, is_fused)
     aliases, (results, values) = forward.aliases, trace.output
     now = dict(zip(needed_by(backwards), values))
-    forced: dict[Backward, dict[Proxy, BoundSymbol]] = {}
-    wanted, in_memory = [], set()
+    # For each backward: what it runs first, and its values of the forward from there on.
+    starts: dict[Backward, tuple[list[BoundSymbol], list[Any]]] = {}
+    wanted: list[Any] = []
+    in_memory: set[Proxy] = set()
     for backward in backwards:
+        first: list[BoundSymbol] = []
         own = [now[p] for p in backward.needed]
-        forced[backward] = {}
         if backward.region is not None:
-            forced[backward], own = forward.checkpointed(own, backward.region)
+            first, own = forward.checkpointed(own, backward.region)
         else:
             in_memory |= aliases.storages(now[p] for p in _read_by_libraries(backward) if p in now)
-        wanted += own
+        starts[backward] = first, own
+        wanted += free_tensors(first, own)
     exposed = aliases.storages((*trace.inputs, *results)) - aliases.storages(wanted)
 
     by_address = any(op.sym.name.startswith("as_strided") for op in trace.bound_symbols)
@@ -242,10 +243,9 @@ def save_or_recompute(
         pending += fresh
     saved = [p for p in saved if p in reached]
     positions: dict[Proxy, int] = {p: i for i, p in enumerate(saved)}
-    for backward in backwards:
-        own_recipes = {p: op for p, op in forced[backward].items() if p not in positions}
-        names = {p: now[p] for p in backward.needed}
-        backward.prepare(Recomputation(names, recipes | own_recipes, positions), compile)
+    for backward, (first, own) in starts.items():
+        names = dict(zip(backward.needed, own))
+        backward.prepare(Recomputation(names, first, recipes, positions), compile)
 
     statements: list[BoundSymbol] = []
     for op in forward.trace.bound_symbols:

@@ -37,8 +37,13 @@ def gradients(outputs: Any, inputs: Any, cotangents: Any, bindings: Any, **optio
         return torch.autograd.grad(outputs, inputs, cotangents, **options)
 
 
-def backward(outputs: Any, inputs: Any, cotangents: Any, bindings: Any, **options: Any) -> Any:
-    """What a backward would add to the `grad` of each input, which it leaves as it was."""
+def backward(
+    outputs: Any, inputs: Any, cotangents: Any, bindings: Any, are_all: bool, **options: Any
+) -> Any:
+    """What a backward would add to the `grad` of each input, which it leaves as it was.
+
+    `are_all` says that it can reach no other leaf.
+    """
     _bind(bindings)
     for tensor in inputs:
         tensor.retain_grad()
@@ -52,7 +57,9 @@ def backward(outputs: Any, inputs: Any, cotangents: Any, bindings: Any, **option
         for table, _ in held_back:
             table.clear()
         with torch.autograd.set_multithreading_enabled(False):
-            torch.autograd.backward(outputs, cotangents, inputs=inputs or None, **options)
+            torch.autograd.backward(
+                outputs, cotangents, inputs=None if are_all else inputs or None, **options
+            )
         return [tensor.grad for tensor in inputs]
     finally:
         for tensor, grad in zip(inputs, before):
@@ -84,9 +91,10 @@ def _differentiate(
     host.calls.meet_autograd(tensors)
     field = getattr(internals.TensorBase, internals.GRAD_HOOKS)
     reals = (t.slot.real for t in lists[1] or () if t.slot.real is not None)
-    hooks = [table for real in reals if (table := host.reads.field(real, field))]
-    for table in hooks:
+    tables = [table for real in reals if (table := host.reads.field(real, field))]
+    for table in tables:
         host.reads.shallow(table)
+    hooks = [hook for table in tables for hook in table.values()]
     arguments = (items and [in_trace(t) for t in items] for items in lists)
     statement = symbol.bind(*arguments, prepared_bindings(host, hooks), **options)
     return host.calls.find(statement, tensors)
@@ -163,6 +171,13 @@ def _backward(
     leaves = list({id(t): t for t in leaves}.values())
     cotangents = grad_variables if grad_tensors is None else grad_tensors
     options = {"retain_graph": retain_graph, "create_graph": create_graph}
+    # A tensor that the call has frozen still requires gradients for real.
+    known = (
+        *host.tensors.keeping_grad,
+        *(host.tensors.traced(c.value) for c in host.tensors.callers),
+    )
+    is_frozen = any(t.slot.has_been_frozen for t in known)
+    options["are_all"] = inputs is None and not is_frozen
     grads = _differentiate(host, _BACKWARD, tensors, leaves, cotangents, **options)
     visible = [t if t.slot.real is None else t.slot.real for t in leaves]
     return Redirect(_accumulate, (visible, grads, create_graph), {})

@@ -100,6 +100,10 @@ class Reads:
         self._done.add(key)
         return len(self._done) > size
 
+    def places_used(self) -> set[tuple[Any, ...]]:
+        """What has been read or written. Most start with an id and a key, or a kind and an id."""
+        return self._done
+
     def is_tracked(self, value: Any) -> bool:
         return id(value) in self._sources
 

@@ -36,7 +36,7 @@ def read(host: CaptureHost, tensor: torch.Tensor, descriptor: Any) -> Any:
 
 
 def _is_leaf(host: CaptureHost, traced: TracedTensor) -> bool:
-    if not traced.requires_grad:
+    if not traced.requires_grad or traced.slot.is_new_leaf:
         return True
     if traced.slot.real is not None:
         host.reads.field(traced.slot.real, internals.TensorBase.is_leaf)
@@ -97,7 +97,7 @@ def _set_requires_grad(host: CaptureHost, traced: TracedTensor, value: bool) -> 
         detached = host.calls.call(torch.detach, (traced,), {}).slot.proxy
     invoke(setattr, (traced, "requires_grad", value), {})
     if not value:
-        slot.proxy = detached
+        slot.proxy, slot.is_new_leaf, slot.has_been_frozen = detached, False, True
     elif slot.real is not None and slot.real.requires_grad:
         if not slot.real.is_leaf:
             raise Unsupported("an argument is detached in place, and then requires gradients")

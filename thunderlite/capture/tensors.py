@@ -94,7 +94,7 @@ class Tensors:
 
     def require_grad(self, tensor: TracedTensor) -> None:
         """Note a new leaf. The real tensor becomes one once autograd meets it, or at the end."""
-        tensor.slot.memory.is_constant = False
+        tensor.slot.memory.is_constant, tensor.slot.is_new_leaf = False, True
         self.awaiting_grad.append(tensor)
         if tensor.slot.real is None:
             self.keeping_grad.append(tensor)

@@ -36,6 +36,9 @@ class Slot:
     real: torch.Tensor | None = None
     # Of a tensor that the call made.
     grad: torch.Tensor | None = None
+    # Whether the program has made it require gradients, and whether ever the opposite.
+    is_new_leaf: bool = False
+    has_been_frozen: bool = False
     # Whether autograd may have recorded a use of it.
     has_met_autograd: bool = False
     # Whether its `data` was set while it required gradients. Its proxy then has no history.

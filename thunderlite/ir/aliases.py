@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from thunderlite.ir import marks
 from thunderlite.ir.proxies import Proxy, TensorProxy
 from thunderlite.ir.symbols import DEL, BoundSymbol, Tag
 from thunderlite.ir.trace import Trace
@@ -51,7 +52,7 @@ def order_constraints(trace: Trace, aliases: Aliases) -> list[dict[int, bool]]:
     last_write: dict[Proxy, int] = {}
     reads_since_write: dict[Proxy, list[int]] = {}
     last_ordered: int | None = None
-    last_context = 0
+    last_barrier: int | None = None
     constraints: list[dict[int, bool]] = []
     for i, bsym in enumerate(trace.bound_symbols):
         before = {producer[p]: False for p in bsym.inputs if p in producer}
@@ -62,11 +63,12 @@ def order_constraints(trace: Trace, aliases: Aliases) -> list[dict[int, bool]]:
             if bsym.sym is DEL:
                 before.update(dict.fromkeys(users.get(p, ()), False))
             users.setdefault(p, []).append(i)
-        if Tag.CONTEXT_MANAGER in bsym.tags:
-            before.update(dict.fromkeys(range(last_context, i), False))
-            last_context = i
-        elif Tag.CONTEXT_MANAGER in trace.bound_symbols[last_context].tags:
-            before[last_context] = False
+        # Nothing moves past a statement that changes the meaning of what follows.
+        if Tag.CONTEXT_MANAGER in bsym.tags or bsym.sym in marks.ALL:
+            before.update(dict.fromkeys(range(last_barrier or 0, i), False))
+            last_barrier = i
+        elif last_barrier is not None:
+            before[last_barrier] = False
         if bsym.tags & ORDERED_TAGS:
             if last_ordered is not None:
                 before[last_ordered] = False

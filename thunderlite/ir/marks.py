@@ -41,3 +41,4 @@ def _mark(fn: Callable[..., Any], tag: Tag) -> Symbol:
 CHECKPOINT = _mark(checkpoint, Tag.DONT_DCE)
 RESERVE_HOOK = _mark(reserve_hook, Tag.EFFECT)
 CUSTOM_FUNCTION = _mark(custom_function, Tag.EFFECT)
+ALL = frozenset({CHECKPOINT, RESERVE_HOOK, CUSTOM_FUNCTION})

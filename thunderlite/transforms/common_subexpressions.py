@@ -16,6 +16,7 @@ from thunderlite.ir import (
     Proxy,
     Tag,
     Trace,
+    marks,
     sizes,
     trace_pass,
     trees,
@@ -42,6 +43,15 @@ def _key(bsym: BoundSymbol) -> Hashable:
     return operation, spec, results, *map(_leaf_key, flat)
 
 
+def _with_own_gradients(trace: Trace, aliases: Aliases) -> set[Proxy]:
+    """Before autograd has run: the storages of tensors whose gradients the program can get at."""
+    marked = [p for b in trace.bound_symbols if b.sym in marks.ALL for p in b.inputs]
+    is_differentiable = any(getattr(p, "requires_grad", False) for p in trace.inputs)
+    if is_differentiable and trace.modes.grad_enabled:
+        marked += trace.outputs
+    return aliases.storages(marked)
+
+
 @trace_pass("Common subexpression elimination")
 def cse(trace: Trace) -> Trace:
     """Compute each value once, where the program can't tell the difference."""
@@ -49,6 +59,7 @@ def cse(trace: Trace) -> Trace:
     last_write = {s: i for i, b in enumerate(trace.bound_symbols) for s in aliases.written_by(b)}
     returned = set(trace.outputs)
     returned_storages = aliases.storages(returned)
+    watched = _with_own_gradients(trace, aliases)
     versions: Counter[Proxy] = Counter()
     seen: dict[Hashable, BoundSymbol] = {}
     swaps: dict[Proxy, Proxy] = {}
@@ -66,6 +77,7 @@ def cse(trace: Trace) -> Trace:
             or bsym.sym.level is Level.PYTHON
             # A constant of a lowering is free within a kernel, and a tensor in memory if shared.
             or (bsym.sym.level is Level.PRIM and not bsym.inputs)
+            or (watched and not watched.isdisjoint(aliases.storages(original.outputs)))
             or not _NEVER_MERGED.isdisjoint(bsym.tags)
             or not written.isdisjoint(aliases.storages(original.inputs))
             or any(last_write.get(storage, -1) > i for storage in made)
