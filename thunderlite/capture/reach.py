@@ -55,6 +55,8 @@ class Reach:
         self._objects: dict[int, Any] = {}
         self._namespaces: dict[int, Any] = {}
         self._instances: list[dict[str, Any]] = []
+        # Those of installed modules, whose code is taken to leave the program's state alone.
+        self._installed: set[int] = set()
         self._names: set[Any] = set(_IMPLIED_NAMES)
         # The names that it assigns to, and the kinds of its instructions.
         self._assigned: set[Any] = set()
@@ -67,7 +69,8 @@ class Reach:
                     pending += self._parts(value)
             if not _ANY_ATTRIBUTE.isdisjoint(self._names):
                 self._names.update(name for attributes in self._instances for name in attributes)
-            found = (ns[n] for ns in self._namespaces.values() for n in self._names & ns.keys())
+            open_ones = (ns for key, ns in self._namespaces.items() if key not in self._installed)
+            found = (ns[name] for ns in open_ones for name in self._names & ns.keys())
             pending = [value for value in found if id(value) not in self._objects]
 
     def _read_code(self, fn: types.FunctionType) -> None:
@@ -106,7 +109,10 @@ class Reach:
             return value.__mro__
         if (attributes := _attributes(value)) is not None:
             self._namespaces[id(attributes)] = attributes
-            self._instances += [] if issubclass(kind, types.ModuleType) else [attributes]
+            if not issubclass(kind, types.ModuleType):
+                self._instances.append(attributes)
+            elif "-packages" in str(attributes.get("__file__")):
+                self._installed.add(id(attributes))
         return kind, *(getattr(value, slot.__name__, None) for slot in slot_descriptors(kind))
 
     def _reads(self, effect: Effect) -> str | None:
