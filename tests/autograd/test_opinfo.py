@@ -46,14 +46,19 @@ def gradients(fn, sample):
 def compare(op, executor):
     fn = unseeded(op)
     dtype = torch.float64 if op.name in IN_FLOAT64 else torch.float32
-    samples, compared = list(op.sample_inputs(DEVICE, dtype, requires_grad=True)), 0
+    # For a plain "cuda", PyTorch adds samples that its own kernels refuse.
+    samples = list(
+        op.sample_inputs("cuda:0" if DEVICE == "cuda" else DEVICE, dtype, requires_grad=True)
+    )
     for sample in random.Random(0).sample(samples, min(len(samples), 10 if FULL else 2)):
         jitted = jit(fn, executors=[executor])
         try:
             want = gradients(fn, sample)
         except RuntimeError:
-            continue  # Eager has no answer for a few samples of mixed dtypes.
-        got, compared = gradients(jitted, sample), compared + 1
+            with pytest.raises(RuntimeError):
+                gradients(jitted, sample)
+            continue
+        got = gradients(jitted, sample)
         traces = thunderlite.last_traces(jitted)
         if any(b.sym.name == "draw_seeds" for trace in traces for b in trace.bound_symbols):
             # Fused kernels draw other numbers than eager. `test_saving.py` checks their masks.
@@ -62,7 +67,6 @@ def compare(op, executor):
         torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-4)
         for trace in (*traces, *thunderlite.last_backward_traces(jitted)):
             verify(trace)
-    assert compared
 
 
 @pytest.mark.parametrize(

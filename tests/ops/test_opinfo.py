@@ -110,9 +110,10 @@ def test_operator_matches_eager(info, device):
     choose = random.Random(info.name + info.variant_test_name)
     if not FULL:
         supported = [d for d in supported if d == torch.float32 or d == choose.choice(supported)]
-    checked = 0
+    # For a plain "cuda", PyTorch adds samples that its own kernels refuse.
+    checked, place = 0, "cuda:0" if device == "cuda" else device
     for dtype in supported or info.supported_dtypes(device) & set(dtypes.ALL):
-        samples = list(itertools.islice(info.sample_inputs(device, dtype), None if FULL else 40))
+        samples = list(itertools.islice(info.sample_inputs(place, dtype), None if FULL else 40))
         choose.shuffle(samples)
         enough = checked + 2
         for sample in samples:
