@@ -50,6 +50,7 @@ def compare(op, executor):
     samples = list(
         op.sample_inputs("cuda:0" if DEVICE == "cuda" else DEVICE, dtype, requires_grad=True)
     )
+    compared = 0
     for sample in random.Random(0).sample(samples, min(len(samples), 10 if FULL else 2)):
         jitted = jit(fn, executors=[executor])
         try:
@@ -58,7 +59,7 @@ def compare(op, executor):
             with pytest.raises(RuntimeError):
                 gradients(jitted, sample)
             continue
-        got = gradients(jitted, sample)
+        got, compared = gradients(jitted, sample), compared + 1
         traces = thunderlite.last_traces(jitted)
         if any(b.sym.name == "draw_seeds" for trace in traces for b in trace.bound_symbols):
             # Fused kernels draw other numbers than eager. `test_saving.py` checks their masks.
@@ -67,6 +68,7 @@ def compare(op, executor):
         torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-4)
         for trace in (*traces, *thunderlite.last_backward_traces(jitted)):
             verify(trace)
+    assert compared
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def in_float64(x):
 
 
 def assert_as_good_as_eager(got, eager, op, args, kwargs):
-    """Each element is close to eager's or to eager's in float64, or lies between the two."""
+    """Each element is close to eager's, or to what eager gives in float64."""
     for i, (a, b) in enumerate(zip(got, eager, strict=True)):
         try:
             torch.testing.assert_close(a, b, equal_nan=True)
@@ -77,9 +77,7 @@ def assert_as_good_as_eager(got, eager, op, args, kwargs):
             if op.overloadpacket in (torch.ops.aten.fmod, torch.ops.aten.remainder):
                 # On the CPU, eager's vector code gives NaN where the quotient overflows.
                 nearer |= b.isnan() & ~a.isnan()
-            between = ((a.double() - exact) * (a.double() - b.double()) <= 0) & b.isfinite()
-            want = torch.where(between, a, torch.where(nearer, exact.to(b.dtype), b))
-            torch.testing.assert_close(a, want, equal_nan=True)
+            torch.testing.assert_close(a, torch.where(nearer, exact.to(b.dtype), b), equal_nan=True)
 
 
 def check_operator(op, args, kwargs):
