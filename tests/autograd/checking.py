@@ -1,14 +1,43 @@
 """Compares programs that take gradients with eager."""
 
+import pytest
 import torch
+from torch import nn
 
 import thunderlite
 from tests.support import assert_same, jit
 from thunderlite.ir import verify
 
 
+class Squash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x.tanh_())
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (1 - ctx.saved_tensors[0] ** 2)
+
+
 def leaf(*shape, device="cpu", dtype=None):
     return torch.randn(*shape, dtype=dtype).to(device).requires_grad_()
+
+
+def parameter(*shape):
+    return nn.Parameter(torch.randn(shape or (3,)))
+
+
+def grads_of(fn, p, wrap, backward=True):
+    """`p.grad` after each of three calls."""
+    jitted, found = wrap(fn), []
+    for _ in range(3):
+        result = jitted(torch.randn(3))
+        if backward:
+            result.sum().backward()
+        found.append(None if p.grad is None else p.grad.clone())
+    return found
 
 
 def agree(program, executor="triton", **tolerances):
@@ -27,6 +56,24 @@ def agree(program, executor="triton", **tolerances):
         for trace in (*thunderlite.last_traces(fn), *thunderlite.last_backward_traces(fn)):
             verify(trace)
     return jitted[0]
+
+
+def agree_on_best_device(program, executor="torch"):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_default_device(device)
+    try:
+        agree(program, executor)
+    finally:
+        torch.set_default_device(None)
+
+
+def agree_in_eager(program):
+    torch.manual_seed(0)
+    want = program(lambda fn: fn)
+    torch.manual_seed(0)
+    with pytest.warns(thunderlite.FallbackWarning):
+        got = program(thunderlite.jit)
+    torch.testing.assert_close(got, want)
 
 
 def agree_on(fn, *shapes, device="cpu", executor="triton", **tolerances):

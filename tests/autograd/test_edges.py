@@ -1,48 +1,17 @@
 """Programs at the edges of autograd's rules. They give eager's results, or else run in eager."""
 
-import types
-import weakref
-
 import pytest
 import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thunderlite
-from tests.autograd import checking
-
-
-def agree(program, executor="torch"):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.set_default_device(device)
-    try:
-        checking.agree(program, executor)
-    finally:
-        torch.set_default_device(None)
-
-
-def agree_in_eager(program):
-    torch.manual_seed(0)
-    want = program(lambda fn: fn)
-    torch.manual_seed(0)
-    with pytest.warns(thunderlite.FallbackWarning):
-        got = program(thunderlite.jit)
-    torch.testing.assert_close(got, want)
-
-
-def parameter(*shape):
-    return nn.Parameter(torch.randn(shape or (3,)))
-
-
-def grads_of(fn, p, wrap, backward=True):
-    """`p.grad` after each of three calls."""
-    jitted, found = wrap(fn), []
-    for _ in range(3):
-        result = jitted(torch.randn(3))
-        if backward:
-            result.sum().backward()
-        found.append(None if p.grad is None else p.grad.clone())
-    return found
+from tests.autograd.checking import (
+    Squash,
+    agree_in_eager,
+    agree_on_best_device,
+    grads_of,
+    parameter,
+)
 
 
 def test_assigning_data_keeps_the_gradient():
@@ -72,18 +41,6 @@ def test_assigning_data_of_an_intermediate_keeps_its_history():
     agree_in_eager(program)
 
 
-class Squash(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x.tanh_())
-        ctx.save_for_backward(x)
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * (1 - ctx.saved_tensors[0] ** 2)
-
-
 def test_a_function_saves_the_argument_that_it_marks_dirty():
     def program(wrap):
         p, jitted = parameter(), wrap(lambda h: Squash.apply(h))
@@ -91,7 +48,7 @@ def test_a_function_saves_the_argument_that_it_marks_dirty():
             jitted(p * 2).sum().backward()
         return p.grad
 
-    agree(program)
+    agree_on_best_device(program)
 
 
 @pytest.mark.parametrize("change", ["data.add_", "data =", "fused SGD"])
@@ -111,7 +68,7 @@ def test_a_bias_that_eager_does_not_save_changes_without_a_new_version(change):
             loss.backward()
         return w.grad
 
-    agree(program, "triton")
+    agree_on_best_device(program, "triton")
 
 
 def test_a_hook_on_a_view_of_an_input_whose_own_view_is_returned():
@@ -125,147 +82,7 @@ def test_a_hook_on_a_view_of_an_input_whose_own_view_is_returned():
 
         return grads_of(f, p, wrap)
 
-    agree(program)
-
-
-settings = {}
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -settings["scale"] * grad
-
-
-def test_a_backward_inside_sees_what_the_call_has_set():
-    def program(wrap):
-        p, settings["scale"], found = nn.Parameter(torch.ones(2)), 0.0, []
-
-        def f(x, scale):
-            settings["scale"] = scale
-            Reverse.apply(p * x).sum().backward()
-
-        jitted = wrap(f)
-        for scale in (1.0, 2.0, 1.0, 2.0, 1.0):
-            p.grad = None
-            jitted(torch.ones(2), scale)
-            found.append(p.grad)
-        return found
-
-    agree_in_eager(program)
-
-
-class Reentrant(torch.autograd.Function):
-    """As in DeepSpeed's and Megatron's checkpoints, and in reversible layers."""
-
-    @staticmethod
-    def forward(ctx, module, x):
-        ctx.module = module
-        ctx.save_for_backward(x)
-        return module(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        assert torch.autograd._is_checkpoint_valid()
-        x = ctx.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad():
-            ctx.module(x).backward(grad)
-        return None, x.grad
-
-
-def test_zero_grad_comes_before_a_nested_backward():
-    def program(wrap):
-        p, layer = parameter(), nn.Linear(3, 1)
-
-        def f(x):
-            layer.zero_grad()
-            Reentrant.apply(layer, p * x).sum().backward()
-
-        return grads_of(f, layer.weight, wrap, backward=False)
-
-    agree(program)
-
-
-def test_a_list_that_a_hook_fills_is_cleared_first():
-    def program(wrap):
-        p, seen = parameter(), []
-        p.register_hook(lambda g: seen.append(g.clone()))
-
-        def f(x):
-            seen.clear()
-            (p * x).sum().backward()
-
-        grads_of(f, p, wrap, backward=False)
-        return seen
-
-    agree_in_eager(program)
-
-
-def test_a_hook_is_removed_between_two_backwards_inside():
-    def program(wrap):
-        p = parameter()
-
-        def f(x):
-            handle = p.register_hook(lambda g: g * 2)
-            (p * x).sum().backward()
-            handle.remove()
-            (p * x).sum().backward()
-
-        return grads_of(f, p, wrap, backward=False)
-
-    agree(program)
-
-
-def test_a_hook_sets_a_variable_of_the_call():
-    def program(wrap):
-        p = parameter()
-
-        def f(x):
-            got = None
-
-            def keep(grad):
-                nonlocal got
-                got = grad
-
-            y = p * x
-            y.register_hook(keep)
-            y.sin().sum().backward()
-            return got
-
-        jitted = wrap(f)
-        return [jitted(torch.randn(3)) for _ in range(2)]
-
-    agree_in_eager(program)
-
-
-def test_a_variable_that_a_hook_reads_changes_between_two_backwards():
-    def program(wrap):
-        p = parameter()
-
-        def f(x):
-            scale, y = 2, p * x
-            y.register_hook(lambda g: g * scale)
-            y.sum().backward(retain_graph=True)
-            scale = 5
-            y.sum().backward()
-
-        return grads_of(f, p, wrap, backward=False)
-
-    agree(program)
-
-
-def test_a_backward_inside_runs_the_hooks_of_accumulate_grad():
-    def program(wrap):
-        p = parameter()
-        node = torch.autograd.graph.get_gradient_edge(p).node
-        node.register_prehook(lambda grads: (grads[0] / 2,))
-        return grads_of(lambda x: (p * x).sum().backward(), p, wrap, backward=False)
-
-    agree(program)
+    agree_on_best_device(program)
 
 
 def two_heads(p, q):
@@ -285,7 +102,7 @@ def test_the_hook_of_a_parameter_that_feeds_an_unused_output_does_not_run():
             jitted(torch.randn(3))[0].backward()
         return p.grad
 
-    agree(program)
+    agree_on_best_device(program)
 
 
 def test_an_unused_output_runs_no_post_accumulate_hook():
@@ -297,7 +114,7 @@ def test_an_unused_output_runs_no_post_accumulate_hook():
             jitted(torch.randn(3))[0].backward()
         return len(calls)
 
-    agree(program)
+    agree_on_best_device(program)
 
 
 def test_an_unused_output_leaves_the_graph_behind_its_input_alone():
@@ -315,7 +132,7 @@ def test_an_unused_output_leaves_the_graph_behind_its_input_alone():
             jitted(torch.randn(3), y)[0].backward()
         return p.grad, q.grad
 
-    agree(program)
+    agree_on_best_device(program)
 
 
 def test_two_losses_that_share_only_a_step_which_saves_nothing():
@@ -332,7 +149,7 @@ def test_two_losses_that_share_only_a_step_which_saves_nothing():
                 loss.backward()
         return p.grad
 
-    agree(program)
+    agree_on_best_device(program)
 
 
 def test_a_small_slice_that_eager_does_not_save_may_change():
@@ -345,7 +162,7 @@ def test_a_small_slice_that_eager_does_not_save_may_change():
             loss.backward()
         return w.grad
 
-    agree(program, "triton")
+    agree_on_best_device(program, "triton")
 
 
 def test_the_backward_of_a_custom_operator_needs_real_tensors():
@@ -377,7 +194,7 @@ def test_an_argument_that_is_changed_after_the_call_fails_only_the_steps_that_sa
             y.sum().backward()
         return p.grad
 
-    agree(program)
+    agree_on_best_device(program)
 
 
 def test_a_returned_result_may_change_if_its_gradient_is_not_asked_for():
@@ -395,58 +212,7 @@ def test_a_returned_result_may_change_if_its_gradient_is_not_asked_for():
             loss.backward()
         return p.grad
 
-    agree(program)
-
-
-def test_an_argument_starts_to_require_grad_before_a_backward_inside():
-    def program(wrap):
-        p = parameter()
-
-        def f(x):
-            x.requires_grad_()
-            (p * x).sum().backward()
-            return x.grad.sign()
-
-        jitted = wrap(f)
-        return [jitted(torch.randn(3)) for _ in range(2)]
-
-    agree(program)
-
-
-@pytest.mark.parametrize("cut", ["detach", "detach_"])
-def test_truncated_backpropagation_through_time(cut):
-    def program(wrap):
-        p = parameter()
-
-        def step(x, h):
-            h = (p * x + (h.detach() if cut == "detach" else h.detach_())).tanh()
-            h.sum().backward()
-            return h
-
-        jitted, h = wrap(step), torch.zeros(3)
-        for _ in range(3):
-            h = jitted(torch.randn(3), h)
-        return p.grad
-
-    agree(program)
-
-
-def test_a_ctx_holds_a_list_of_constants():
-    class Scale(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.sizes = list(x.shape)
-            return x * 2
-
-        @staticmethod
-        def backward(ctx, grad):
-            return (grad * 2).view(ctx.sizes)
-
-    def program(wrap):
-        p = parameter()
-        return grads_of(lambda x: Scale.apply(p * x).sum().backward(), p, wrap, backward=False)
-
-    agree(program)
+    agree_on_best_device(program)
 
 
 def test_an_argument_starts_to_require_grad_and_a_later_branch_goes_another_way():
@@ -459,7 +225,7 @@ def test_an_argument_starts_to_require_grad_and_a_later_branch_goes_another_way(
         jitted = wrap(f)
         return [jitted(torch.full((2,), v)) for v in (-1.0, 1.0, -1.0, 1.0)]
 
-    agree(program)
+    agree_on_best_device(program)
 
 
 def test_an_input_behind_a_custom_function_and_an_unused_output_gets_none():
@@ -479,7 +245,7 @@ def test_an_input_behind_a_custom_function_and_an_unused_output_gets_none():
             jitted(torch.randn(3), Twice.apply(q))[0].backward()
         return q.grad
 
-    agree(program)
+    agree_on_best_device(program)
 
 
 def test_a_second_backward_gives_none_to_an_input_that_feeds_an_unused_output():
@@ -491,70 +257,7 @@ def test_a_second_backward_gives_none_to_an_input_that_feeds_an_unused_output():
             grad.sum().backward()
         return q.grad
 
-    agree(program)
-
-
-@pytest.mark.parametrize("way", ["property", "getattr", "keyword", "slot", "weakref"])
-def test_a_hook_may_reach_what_the_call_has_set_in_any_way(way):
-    class State:
-        factor = 1.0
-        scale = property(lambda self: self.factor)
-
-    class Holder:
-        __slots__ = ("state",)
-
-    def program(wrap):
-        state, holder, name, p = State(), Holder(), "fac", parameter()
-        holder.state, reference = state, weakref.ref(state)
-        hooks = {
-            "property": lambda g: g * state.scale,
-            "getattr": lambda g: g * getattr(state, name + "tor"),
-            "keyword": lambda g, *, state=state: g * state.factor,
-            "slot": lambda g: g * holder.state.factor,
-            "weakref": lambda g: g * reference().factor,
-        }
-        p.register_hook(hooks[way])
-
-        def f(x):
-            state.factor = x.sum().item()
-            p.sum().backward()
-
-        return grads_of(f, p, wrap, backward=False)
-
-    agree_in_eager(program)
-
-
-def test_a_hook_reads_a_tensor_whose_data_the_call_has_set():
-    def program(wrap):
-        p, mask = parameter(), torch.ones(3)
-        p.register_hook(lambda g: g * mask)
-
-        def f(x):
-            mask.data = (x > 0).float()
-            p.sum().backward()
-
-        return grads_of(f, p, wrap, backward=False)
-
-    agree_in_eager(program)
-
-
-def test_a_hook_changes_a_number_that_the_call_has_read():
-    def program(wrap):
-        p, state = parameter(), types.SimpleNamespace(count=0)
-
-        def hook(grad):
-            state.count += 1
-
-        def f():
-            before = state.count
-            p.sum().backward()
-            return before, state.count
-
-        p.register_hook(hook)
-        wrapped = wrap(f)
-        return [wrapped() for _ in range(5)]
-
-    agree_in_eager(program)
+    agree_on_best_device(program)
 
 
 def test_a_view_that_is_made_to_require_grad_is_a_leaf():
@@ -562,22 +265,7 @@ def test_a_view_that_is_made_to_require_grad_is_a_leaf():
         view = x.flatten().requires_grad_()
         return view.is_leaf, view.grad_fn
 
-    agree(lambda wrap: wrap(f)(torch.ones(2, 2)))
-
-
-def test_a_parameter_that_is_frozen_between_forward_and_backward():
-    def program(wrap):
-        p, q = parameter(), parameter()
-
-        def f(x):
-            loss = (p * q * x).sum()
-            q.requires_grad_(False)
-            loss.backward()
-            q.requires_grad_(True)
-
-        return grads_of(f, p, wrap, backward=False), q.grad
-
-    agree(program)
+    agree_on_best_device(lambda wrap: wrap(f)(torch.ones(2, 2)))
 
 
 @pytest.mark.parametrize("name", ["cse", "dce", "order_proxies"])

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import thunderlite
+from tests.autograd.checking import Squash  # noqa: F401 (the programs name it)
 from tests.support import FULL
 
 # Two parameters, a tensor with a history, a leaf, and a constant.
@@ -54,18 +55,6 @@ class Pair(torch.autograd.Function):
     def backward(ctx, first, second):
         x, y = ctx.saved_tensors
         return first * y * (1 - x.tanh() ** 2) + second, first * x.tanh() + second
-
-
-class Squash(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x.tanh_())
-        ctx.save_for_backward(x)
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * (1 - ctx.saved_tensors[0] ** 2)
 
 
 def block(x, y):
