@@ -173,12 +173,14 @@ class BlockPrinter:
             if n.op == "load":
                 return f"tl.load({', '.join(self.load_arguments(n, n.index))})"
             if n.op == "position":
-                return f"({self.index(n.index)}).to(tl.int64)"
+                return f"({self.index(n.index)}).to({expressions.type_name(n.dtype)})"
             if n.op == "random":
                 return self.random(n, n.index)
             return f"{self.index(Index(n.index.terms))} < {self.number(-n.index.constant)}"
         if n.op == "convert":
             return expressions.convert(self.value(n.args[0]), n.args[0].dtype, n.dtype)
+        if n.op == "within":
+            return f"{self.value(n.args[0])}.to({expressions.type_name(self.index_type)})"
         if n.op == "check":
             return self.checked(n)
         if n.op == "reduce":

@@ -4,13 +4,14 @@ Besides the elementwise prims, by name, `Node.op` is one of:
 
     constant   `data`, a Python number that the dtype holds exactly
     number     `data`, a run-time number, as int64 or float64
-    position   `index` as an int64 value
+    position   `index` as a value of this node's dtype
     negative   whether `index < 0`
     random     element `index` of the prim `random_bits`, for the seed `args[0]` and stream `data`
     convert    `args[0]` in this node's dtype
     load       element `index` of the buffer `data`; any value where the optional `args[0]` is false
     check      `args[0]`, which must be from 0 to `data - 1` where the optional `args[1]` is true;
                0 where it is not in that range
+    within     `args[0]`, which is known to be from 0 to `data - 1`, as an index
     after      `args[0]`, once the checks in `args[1:]` are made
     reduce     the reduction named `data` of `args[0]` over the kernel's reduced variable
     scatter    `args[0]`, bound for element `index` of a store's buffer, and added to it if `data`
@@ -32,7 +33,7 @@ from thunderlite.ir import NumberProxy, Proxy, Size, TensorMeta, sizes
 
 # Rough instruction counts. Prims that are not listed are library functions.
 _COSTS = {
-    **dict.fromkeys(("constant", "number", "convert", "after", "scatter"), 0),
+    **dict.fromkeys(("constant", "number", "convert", "within", "after", "scatter"), 0),
     **dict.fromkeys(("load", "position", "negative", "check", "reduce", "where"), 1),
     **dict.fromkeys(("abs", "neg", "add", "sub", "mul", "maximum", "minimum", "copysign"), 1),
     **dict.fromkeys(("eq", "ne", "lt", "le", "ceil", "floor", "round", "trunc"), 1),
@@ -83,6 +84,8 @@ def _folded(op: str, dtype: torch.dtype, args: tuple[Node, ...], index: Any) -> 
     first = args[0].data if args and args[0].op == "constant" else None
     if op == "where" and first is not None:
         return args[1] if first else args[2]
+    if op == "after" and len(args) == 1:
+        return args[0]
     if op == "load" and first is False:
         return constant(0, dtype)
     if op == "convert" and first is not None and (dtype.is_floating_point or type(first) is int):

@@ -7,7 +7,7 @@ import math
 import torch
 
 from thunderlite.fusion.index import Digit, Index, atom_bounds
-from thunderlite.fusion.loops import LoopNest
+from thunderlite.fusion.loops import LoopNest, Node
 
 
 def _magnitude(index: Index) -> float:
@@ -39,3 +39,8 @@ def index_dtype(nest: LoopNest, padding: int) -> torch.dtype:
     indices = [*(s.index for s in nest.stores), *(n.index for n in nest.nodes if n.index)]
     largest = max(max(lengths) + padding, *map(_magnitude, indices))
     return torch.int32 if largest < 2**31 else torch.int64
+
+
+def simplified(n: Node) -> Node:
+    """An elementwise node, or a simpler one that the ranges of its operands make equal to it."""
+    return n

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlite import ops
-from thunderlite.fusion import coalescing, loops, sums, views
-from thunderlite.fusion.index import Index, Indirect, Var, flatten, unflatten, weighted_sum
+from thunderlite.fusion import coalescing, gathers, loops, ranges, sums, views
+from thunderlite.fusion.index import Index, Var, flatten, unflatten, weighted_sum
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store, node
 from thunderlite.fusion.proofs import floor_quotient, normal
 from thunderlite.fusion.views import axes, element
@@ -168,15 +168,16 @@ class Stages:
         if name in ("index", "gather"):
             shape, here = args[0].shape, [Index.of(var) for var in axes(result.shape)]
             dims = [args[1]] if name == "gather" else range(len(args[1]))
-            checks = [node("check", x.dtype, x, data=shape[d]) for d, x in zip(dims, operands[1:])]
-            found = [Index.of(Indirect(check, check.data)) for check in checks]
+            places = [gathers.located(x, shape[d]) for d, x in zip(dims, operands[1:])]
+            found = [place.index for place in places]
+            checks = [check for place in places for check in place.checks]
             if name == "gather":
                 there = [*here[: args[1]], *found, *here[args[1] + 1 :]]
             else:
                 there = [*found, *here[args[1][0].ndim :]]
             # The source may not depend on an index, which must be checked all the same.
             return node("after", result.dtype, element(operands[0], shape, there), *checks)
-        return node(name, result.dtype, *operands)
+        return ranges.simplified(node(name, result.dtype, *operands))
 
     # Making stages
 
@@ -227,13 +228,14 @@ class Stages:
             result.meta, result.shape, axes(result.shape)
         )
         self._store(buffer, _Tensor(self._tensors[base].value, self._origins([base])))
-        every, checks, there = axes(source.shape), [], []
+        every, checks, there = axes(source.shape), list[Node](), []
         for place, size in zip(places, result.shape):
             if type(place) is int:
                 there.append(Index.of(every[place]))
             else:
-                checks.append(node("check", place.dtype, self._tensors[place].value, data=size))
-                there.append(Index.of(Indirect(checks[-1], size)))
+                found = gathers.located(self._tensors[place].value, size)
+                checks += found.checks
+                there.append(found.index)
         value = node("after", source.dtype, self._tensors[source].value, *checks)
         target = weighted_sum(zip(there, buffer.meta.strides))
         order = coalescing.memory_order(every, coalescing.main_index(value))
