@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from thunderlite.fusion.loops import COMBINERS
 from thunderlite.ops.dtypes import HALVES
 
 # In the language, and in a signature.
@@ -35,6 +37,13 @@ HELPERS = {
     "maximum": ("a, b", "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
     "minimum": ("a, b", "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
     "clamp": ("a, limit", "return tl.minimum(tl.maximum(a, -limit), limit)"),
+    # Less exact than libdevice's only for results that are too small to count in a sum.
+    "quick_exp": (
+        "a",
+        'code: tl.constexpr = "ex2.approx.ftz.f32 $0, $1;"',
+        "b = a * 1.4426950408889634",
+        'return tl.inline_asm_elementwise(code, "=f,f", [b], tl.float32, True, 1)',
+    ),
     "multiply": ("a, b", "return a * b"),
     "floor_div": ("a, b", "return tl.where(a < 0, a - b + 1, a) // b"),
     "floor_mod": ("a, b", "return (a % b + b) % b"),
@@ -105,27 +114,32 @@ def elementwise(op: str, dtype: torch.dtype, args: Sequence[str]) -> str:
 
 
 def combine(reduction: str, dtype: torch.dtype, a: str, b: str) -> str:
-    op = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}[reduction]
-    return elementwise(op, dtype, (a, b))
+    return elementwise(COMBINERS[reduction], dtype, (a, b))
 
 
-def online_step(dtype: torch.dtype, total: str, peak: str, values: str) -> list[str]:
-    """Take a block into a maximum, and into a sum of exponentials that is relative to it.
-
-    `tl.exp` is less exact than libdevice's only for terms that are too small to count.
-    """
-    finite = f"clamp({peak}, {constant(torch.finfo(dtype).max, dtype)})"
-    return [
-        f"old = {finite}",
-        f"{peak} = maximum({peak}, {reduce('amax', values)})",
-        f"new = {finite}",
-        f"{total} = {total} * tl.exp(old - new) + tl.exp({values} - new)",
-    ]
-
-
-def reduce(reduction: str, text: str) -> str:
-    if reduction in ("sum", "exp_sum"):
-        return f"tl.sum({text}, 1, keep_dims=True)"
+def reduce(reduction: str, text: str, axis: int = 1) -> str:
+    if reduction == "sum":
+        return f"tl.sum({text}, {axis}, keep_dims=True)"
     # `tl.max` and `tl.min` drop NaN.
     helper = {"prod": "multiply", "amax": "maximum", "amin": "minimum"}[reduction]
-    return f"tl.reduce({text}, 1, {helper}, keep_dims=True)"
+    return f"tl.reduce({text}, {axis}, {helper}, keep_dims=True)"
+
+
+def loop(bounds: str, stages: int) -> str:
+    """With several stages, loads for later steps are under way while one step computes."""
+    return f"tl.range({bounds}, num_stages={stages})" if stages > 1 else f"range({bounds})"
+
+
+def function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    return f"@triton.jit\ndef {name}({', '.join(parameters)}):\n" + "".join(f"{x}\n" for x in lines)
+
+
+def helpers_for(code: str) -> list[str]:
+    """The definitions of the helpers that `code` calls, and of those that they call."""
+    found: list[str] = []
+    # A helper calls only those before it.
+    for name, (parameters, *lines) in reversed(HELPERS.items()):
+        if re.search(rf"(?<![.\w]){name}\b", code):
+            found.insert(0, function(name, [parameters], [f"    {line}" for line in lines]))
+            code += found[0]
+    return found

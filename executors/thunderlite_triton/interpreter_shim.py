@@ -51,7 +51,7 @@ class _Libdevice:
         return call
 
 
-def _range(*bounds: Any) -> range:
+def _range(*bounds: Any, num_stages: int = 1) -> range:
     """Triton 3.6 can't take a loop's bounds from run-time values."""
     return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else int(b) for b in bounds))
 
@@ -136,8 +136,9 @@ def _mended() -> Iterator[None]:
 
 class InterpretedKernel:
     def __init__(self, source: compiler.Source) -> None:
-        namespace = compiler.define(source)
-        namespace.update(libdevice=_Libdevice(), range=_range)
+        # The interpreter puts its own in the place of `tl.range` as each kernel starts.
+        namespace = compiler.define(source._replace(text=source.text.replace("tl.range(", "range(")))
+        namespace.update(libdevice=_Libdevice(), range=_range, quick_exp=_Libdevice().exp)
         self._fn = namespace[source.name]
         self._types = [kind for _, kind in source.signature]
 

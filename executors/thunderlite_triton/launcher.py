@@ -93,16 +93,17 @@ class _Writer:
         return self.addresses[buffer]
 
     def launch(self, printed: PrintedKernel, kernel: Kernel) -> None:
-        for buffer in printed.buffers:
+        buffers = [buffer.whole for buffer in printed.buffers]
+        for buffer in buffers:
             self.allocate(buffer)
         name, blocks = self.bind(kernel.name, kernel), sizes.to_python(printed.blocks)
         if is_interpreted():
-            callee, args = f"{name}.interpret", [self.tensors[b] for b in printed.buffers]
+            callee, args = f"{name}.interpret", [self.tensors[b] for b in buffers]
         else:
-            callee, args = f"{name}.launch", [self.address(b) for b in printed.buffers]
+            callee, args = f"{name}.launch", [self.address(b) for b in buffers]
             # What PyTorch has just allocated is aligned.
             inputs = set(self.plan.inputs.values())
-            if given := [self.address(b) for b in printed.buffers if b in inputs]:
+            if given := [self.address(b) for b in buffers if b in inputs]:
                 callee = f"({name}.launch_unaligned if ({' | '.join(given)}) & 15 else {callee})"
         args += [self.parameters.get(n) or sizes.to_python(n) for n in printed.numbers]
         call = f"{callee}({', '.join([blocks, *args])})"
@@ -113,12 +114,13 @@ def build_launcher(
     region: Trace, plan: Plan, printed: Sequence[PrintedKernel], kernels: Sequence[Kernel]
 ) -> Callable[..., Any]:
     writer = _Writer(region, plan)
-    last_use = {buffer: p for p in printed for buffer in p.buffers}
+    last_use = {buffer.whole: p for p in printed for buffer in p.buffers}
     lasting = {*plan.inputs.values(), *plan.outputs}
     writer.check_inputs(set(last_use))
     for p, kernel in zip(printed, kernels):
         writer.launch(p, kernel)
-        if done := [writer.tensors[b] for b in p.buffers if b not in lasting and last_use[b] is p]:
+        used = dict.fromkeys(buffer.whole for buffer in p.buffers)
+        if done := [writer.tensors[b] for b in used if b not in lasting and last_use[b] is p]:
             writer.lines.append(f"del {', '.join(done)}")
     for proxy, buffer in plan.inputs.items():
         if buffer in plan.written:

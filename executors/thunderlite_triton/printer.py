@@ -1,19 +1,21 @@
-"""Prints a loop nest as a Triton kernel."""
+"""Prints a loop nest, or a batch of them, as a Triton kernel."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from thunderlite.fusion import proofs
-from thunderlite.fusion.loops import Buffer, LoopNest
+from thunderlite.fusion.loops import Batch, Buffer, LoopNest
 from thunderlite.ir import Size, sizes
 from thunderlite_triton import expressions
-from thunderlite_triton.blocks import BlockPrinter
+from thunderlite_triton.batches import BatchPrinter
+from thunderlite_triton.bodies import printer_for
 from thunderlite_triton.compiler import Source
-from thunderlite_triton.passes import PassPrinter
-from thunderlite_triton.tiling import choose_tiling
+from thunderlite_triton.tiling import Tiling
 
 _MAX_NAME_PARTS = 5
 _DULL_NAMES = ("to_copy", "clone", "copy")
@@ -35,34 +37,38 @@ def _name(origins: Iterable[str]) -> str:
     return "_".join(["triton", *telling[:_MAX_NAME_PARTS]])
 
 
-def print_kernel(nest: LoopNest) -> PrintedKernel:
-    tiling = choose_tiling(nest)
-    printer = (PassPrinter if tiling.looped else BlockPrinter)(nest, tiling)
-    blocks = printer.body()
-    name, body = _name(nest.origins), "\n".join(printer.lines)
-    numbers = printer.numbers.values()
-    parameters = [
-        *printer.pointers.values(),
-        *(f"{n}: {expressions.type_name(dtype)}" for n, dtype in numbers),
-    ]
-    imports = "import triton\nimport triton.language as tl"
-    if "libdevice." in body:
-        imports += "\nfrom triton.language.extra import libdevice"
-    helpers = [
-        f"@triton.jit\ndef {helper}({names}):\n    " + "\n    ".join(lines)
-        for helper, (names, *lines) in expressions.HELPERS.items()
-        if re.search(rf"(?<![.\w]){helper}\b", body)
-    ]
-    kernel = f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}\n"
+def _source(
+    name: str,
+    pointers: Mapping[Buffer, str],
+    numbers: Mapping[Any, tuple[str, torch.dtype]],
+    functions: Sequence[str],
+    lines: Sequence[str],
+    num_warps: int,
+) -> Source:
+    typed = (f"{n}: {expressions.type_name(dtype)}" for n, dtype in numbers.values())
+    kernel = expressions.function(name, [*pointers.values(), *typed], lines)
+    code = "\n\n".join([*functions, kernel])
+    code = "\n\n".join([*expressions.helpers_for(code), code])
+    imports = "import triton\nimport triton.language as tl\n"
+    if "libdevice." in code:
+        imports += "from triton.language.extra import libdevice\n"
     signature = (
-        *((p, "*" + expressions.signature_type(b.meta.dtype)) for b, p in printer.pointers.items()),
-        *((n, expressions.signature_type(dtype)) for n, dtype in numbers),
+        *((p, "*" + expressions.signature_type(b.meta.dtype)) for b, p in pointers.items()),
+        *((n, expressions.signature_type(dtype)) for n, dtype in numbers.values()),
     )
-    text = "\n\n\n".join([imports, *helpers, kernel])
     multiples = tuple(
         n
-        for value, (n, _) in printer.numbers.items()
+        for value, (n, _) in numbers.items()
         if sizes.is_symbolic(value) and proofs.quotient(value, 16) is not None
     )
-    source = Source(name, text, signature, tiling.num_warps, "tl.device_assert" in body, multiples)
-    return PrintedKernel(source, tuple(printer.pointers), tuple(printer.numbers), blocks)
+    has_asserts = "tl.device_assert" in code
+    return Source(name, f"{imports}\n\n{code}", signature, num_warps, has_asserts, multiples)
+
+
+def print_kernel(kernel: LoopNest | Batch, tiling: Tiling | None = None) -> PrintedKernel:
+    """`tiling` overrides the choice for a loop nest."""
+    p = BatchPrinter(kernel) if isinstance(kernel, Batch) else printer_for(kernel, tiling)
+    blocks = p.body("tl.program_id(0)")
+    functions = p.functions if isinstance(p, BatchPrinter) else ()
+    source = _source(_name(kernel.origins), p.pointers, p.numbers, functions, p.lines, p.num_warps)
+    return PrintedKernel(source, tuple(p.pointers), tuple(p.numbers), blocks)

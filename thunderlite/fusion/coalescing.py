@@ -1,4 +1,4 @@
-"""Choices that follow from how loads lie in memory: loop orders, tiles and split reductions."""
+"""Choices that follow from how loads lie in memory: loop orders, tiles and wide accesses."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from thunderlite.fusion.index import Digit, Index, Var
-from thunderlite.fusion.loops import Buffer, LoopNest, Node, loads_in
+from thunderlite.fusion.loops import LoopNest, Node, Store, loads_in, rewrite
 from thunderlite.fusion.proofs import quotient
 from thunderlite.ir import sizes
 
-# About as many blocks as keep a large GPU busy, and the outputs of a block that reduces columns.
-_BLOCKS = 1024
-_COLUMNS_PER_BLOCK = 64
 # From here on, the last block of a row wastes little.
 _LONG_ROW = 8192
 
@@ -49,21 +46,6 @@ def reduces_columns(nest: LoopNest) -> bool:
         if index.stride(nest.x) and index.stride(nest.r)
     )
     return votes > 0
-
-
-def split_count(kept: Sequence[Var], reduced: Sequence[Var], index: Index) -> int:
-    """Into how many parts to cut a reduction that has too few outputs to keep the GPU busy."""
-    outputs, length = max(_extent(kept), 1), _extent(reduced)
-    if kept and _is_columnwise(index, kept[-1], reduced[-1]):
-        blocks = -(-outputs // _COLUMNS_PER_BLOCK)
-        if blocks >= _BLOCKS // 2 or length < 2048 or length * outputs < 1 << 17:
-            return 1
-        wanted = min(2 * _BLOCKS * _COLUMNS_PER_BLOCK // outputs, length // 128)
-    elif outputs >= _BLOCKS // 8 or length <= 32768:
-        return 1
-    else:
-        wanted = min(_BLOCKS // outputs, length // 4096)
-    return 1 << (wanted.bit_length() - 1)
 
 
 def transposed_width(nest: LoopNest) -> int | None:
@@ -109,12 +91,28 @@ def is_multiple(index: Index, unit: int) -> bool:
     return all(quotient(c, unit) is not None for c in (index.constant, *index.terms.values()))
 
 
-def unaligned_rows(accesses: Iterable[tuple[Buffer, Index]], r: Var) -> Rows | None:
+def unaligned_rows(nest: LoopNest) -> Rows | None:
     """The rows that move the most bytes, if they don't start and end at multiples of 16 bytes."""
-    starts = ((buffer.meta.dtype.itemsize, row_start(index, r)) for buffer, index in accesses)
+    r = nest.r
+    if r is None or type(r.size) is not int:
+        return None
+    scattered = {store.buffer for store in nest.stores if store.scatters}
+    starts = ((b.meta.dtype.itemsize, row_start(i, r)) for b, i in nest.accesses if b not in scattered)
     rows = [(itemsize, start) for itemsize, start in starts if start is not None]
     if not rows:
         return None
     _, main = max(rows, key=lambda row: (bool(row[1].vars), row[0]))
     unit = 16 // min(itemsize for itemsize, _ in rows)
-    return None if is_multiple(main, unit) and r.size % unit == 0 else Rows(main, unit)
+    is_aligned = is_multiple(main, unit) and r.size % unit == 0
+    return None if is_aligned or r.size < 2 * unit else Rows(main, unit)
+
+
+def in_rows(nest: LoopNest, width: int) -> LoopNest:
+    """A pointwise nest, with `x` cut into rows that `r` runs along."""
+    x, r = Var("x", quotient(nest.x.size, width)), Var("r", width)
+    rows, done = {nest.x: Index.of(x) * width + Index.of(r)}, dict[Node, Node]()
+    stores = (
+        Store(s.buffer, s.index.substitute(rows, {}), rewrite(s.value, rows, done=done))
+        for s in nest.stores
+    )
+    return LoopNest(x, r, tuple(stores), nest.origins)

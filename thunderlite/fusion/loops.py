@@ -14,6 +14,7 @@ Besides the elementwise prims, by name, `Node.op` is one of:
     within     `args[0]`, which is known to be from 0 to `data - 1`, as an index
     after      `args[0]`, once the checks in `args[1:]` are made
     reduce     the reduction named `data` of `args[0]` over the kernel's reduced variable
+    fold       the reduction named `data` of `args[0]` over the values of `x` in part `p`
     scatter    `args[0]`, bound for element `index` of a store's buffer, and added to it if `data`
 """
 
@@ -34,21 +35,36 @@ from thunderlite.ir import NumberProxy, Proxy, Size, TensorMeta, sizes
 # Rough instruction counts. Prims that are not listed are library functions.
 _COSTS = {
     **dict.fromkeys(("constant", "number", "convert", "within", "after", "scatter"), 0),
-    **dict.fromkeys(("load", "position", "negative", "check", "reduce", "where"), 1),
+    **dict.fromkeys(("load", "position", "negative", "check", "reduce", "fold", "where"), 1),
     **dict.fromkeys(("abs", "neg", "add", "sub", "mul", "maximum", "minimum", "copysign"), 1),
     **dict.fromkeys(("eq", "ne", "lt", "le", "ceil", "floor", "round", "trunc"), 1),
     **{f"bitwise_{name}": 1 for name in ("not", "and", "or", "xor", "left_shift", "right_shift")},
     **{"rsqrt": 3, "div": 8, "sqrt": 8},
 }
 LIBRARY_COST = 12
+# The elementwise prim of each reduction.
+COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An input or output of a region, or scratch memory. Indices count from its first element."""
+    """An input or output of a region, or scratch memory. Indices count from its first element.
+
+    A window is the part of its `base` that one piece of a `cat` fills. It is only stored to, and
+    its indices count from the first element of the base.
+    """
 
     name: str
     meta: TensorMeta
+    base: Buffer | None = None
+
+    @property
+    def whole(self) -> Buffer:
+        return self.base or self
+
+    @property
+    def nbytes(self) -> Size:
+        return sizes.numel(self.meta.shape) * self.meta.dtype.itemsize
 
 
 class Node:
@@ -62,8 +78,9 @@ class Node:
         self.op, self.dtype, self.args, self.index, self.data = op, dtype, args, index, data
         own = frozenset() if index is None else index.vars
         self.vars: frozenset[Var] = own.union(*(arg.vars for arg in args))
-        if op == "reduce":
-            self.vars = frozenset(var for var in self.vars if var.name != "r")
+        if op in ("reduce", "fold"):
+            gone = "r" if op == "reduce" else "x"
+            self.vars = frozenset(var for var in self.vars if var.name != gone)
         # These count a shared operand once for each use, so they also bound what inlining makes.
         self.size: int = min(1 + sum(x.size for x in self.operands), 1 << 30)
         own_cost = _COSTS.get(op, LIBRARY_COST) if self.vars else 0
@@ -188,14 +205,16 @@ def rewrite(
     return new.get(root, root)
 
 
-def guarded(root: Node, condition: Node, along: Var | None = None) -> Node:
-    """`root`, loading and checking nothing where `condition` is false.
+def replace(root: Node, known: Mapping[Node, Node]) -> Node:
+    """`root`, with the value of each node in `known` in its place."""
+    return rewrite(root, {}, lambda n: n, dict(known))
 
-    With `along`, only what depends on that variable can be out of range, so the rest stays.
-    """
+
+def guarded(root: Node, condition: Node) -> Node:
+    """`root`, loading and checking nothing where `condition` is false."""
 
     def guard(n: Node) -> Node:
-        if n.op not in ("load", "check") or (along is not None and along not in n.vars):
+        if n.op not in ("load", "check"):
             return n
         fixed, masks = (n.args[:1], n.args[1:]) if n.op == "check" else ((), n.args)
         mask = node("bitwise_and", torch.bool, condition, masks[0]) if masks else condition
@@ -223,6 +242,9 @@ class LoopNest:
     A store whose index has no `r` happens once for each `x`. Every load sees memory as it was
     before the kernel. A buffer that is both loaded and stored is so at one index. A buffer that is
     scattered to is not otherwise touched.
+
+    If stores have the variable `p`, the work is shared among that many parts, in any way. A nest
+    that folds shares out `x`. Any other shares out `r`, and its reductions are over one part.
     """
 
     x: Var
@@ -230,8 +252,6 @@ class LoopNest:
     stores: tuple[Store, ...]
     # The names of the operators that it computes.
     origins: tuple[str, ...]
-    # Whether it only combines the parts of a reduction that was split.
-    ends_split: bool = False
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -250,6 +270,27 @@ class LoopNest:
             found[n] = max((found[x] for x in n.operands), default=0) + (n.op == "reduce")
         return found
 
+    @functools.cached_property
+    def part(self) -> Var | None:
+        return next((v for s in self.stores for v in s.index.vars if v.name == "p"), None)
+
+    @functools.cached_property
+    def reduces(self) -> bool:
+        return any(n.op == "reduce" for n in self.nodes)
+
+    @property
+    def folds(self) -> list[Store]:
+        return [store for store in self.stores if store.value.op == "fold"]
+
+    @property
+    def device(self) -> torch.device:
+        return self.stores[0].buffer.meta.device
+
+    @functools.cached_property
+    def itemsize(self) -> int:
+        """That of the narrowest tensor among those that move with the most variables."""
+        return min((-len(i.vars), b.meta.dtype.itemsize) for b, i in self.accesses)[1]
+
     @property
     def row_stores(self) -> list[Store]:
         """Those that happen for each `r`."""
@@ -267,6 +308,21 @@ class LoopNest:
 
 
 @dataclass(frozen=True, eq=False)
+class Batch:
+    """Loop nests that share one launch. None of them touches what another stores."""
+
+    members: tuple[LoopNest, ...]
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for nest in self.members for name in nest.origins))
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for nest in self.members for buffer in nest.buffers))
+
+
+@dataclass(frozen=True, eq=False)
 class Plan:
     """The kernels of a region, in order. Buffers that are not inputs or outputs are scratch."""
 
@@ -274,4 +330,4 @@ class Plan:
     outputs: tuple[Buffer, ...]
     # The inputs that the region writes to, also where there are no elements to write.
     written: tuple[Buffer, ...]
-    kernels: tuple[LoopNest, ...]
+    kernels: tuple[LoopNest | Batch, ...]

@@ -2,7 +2,8 @@
 
 Stages are taken in order, and each joins the kernels that it shares memory traffic with. Two may
 join when their loops can be lined up so that whatever one stores, the other loads at the same
-index, and when no third kernel has to run between them.
+index, and when no third kernel has to run between them. Kernels with too few rows are then
+split, and those that are independent are batched.
 """
 
 from __future__ import annotations
@@ -12,8 +13,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from thunderlite.fusion import alignment, loops
+from thunderlite.fusion.batching import batched
+from thunderlite.fusion.folding import MAX_TOTALS, with_folds
 from thunderlite.fusion.index import Index, Var
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Plan, Store
+from thunderlite.fusion.nesting import with_nested_reductions
+from thunderlite.fusion.splitting import split
 from thunderlite.fusion.stages import Stages
 from thunderlite.ir import TensorProxy, Trace
 
@@ -36,11 +41,11 @@ class _Group:
         self.nodes = set(nodes := loops.walk(store.value for store in stores.values()))
         self.reads = self._by_storage((n.data, n.index) for n in nodes if n.op == "load")
         self.writes = self._by_storage((s.buffer, s.index) for s in stores.values())
-        self.scattered = {s.buffer for s in stores.values() if s.scatters}
+        # The buffers that only a later kernel can read, since no one index says where it writes.
+        self.scattered = {s.buffer.whole for s in stores.values() if s.scatters or s.buffer.base}
+        self.totals = sum(s.value.op == "fold" for s in stores.values())
         # The positions of the stages that must run before it.
         self.needs: set[int] = set()
-        # Whether it does so little that its launch is all that it costs.
-        self.is_slight = False
 
     def _by_storage(self, accesses: Iterable[tuple[Buffer, Any]]) -> Accesses:
         found: Accesses = {}
@@ -73,6 +78,7 @@ class _Group:
         self.stores.update(other.stores)
         self.nodes |= other.nodes
         self.scattered |= other.scattered
+        self.totals += other.totals
         for mine, theirs in ((self.reads, other.reads), (self.writes, other.writes)):
             for storage, accesses in theirs.items():
                 mine.setdefault(storage, {}).update(accesses)
@@ -98,12 +104,15 @@ def _placements(guest: _Group, host: _Group) -> Iterator[_Group]:
 
 
 def _can_share_loops(guest: _Group, host: _Group) -> bool:
-    """Whether one kernel for both is right, and saves a load or the launch of a slight kernel."""
-    saves = guest.is_slight and host.is_slight
+    """Whether one kernel for both is right, and saves a load."""
+    for one, other in ((guest, host), (host, guest)):
+        if any(buffer in other.reads or buffer in other.writes for buffer in one.scattered):
+            return False
+    saves = False
     for storage in guest.shared_with(host):
         mine, theirs = guest.accesses(storage), host.accesses(storage)
         if storage in guest.writes or storage in host.writes:
-            if len({**mine, **theirs}) > 1 or storage in guest.scattered | host.scattered:
+            if len({**mine, **theirs}) > 1:
                 return False
             saves = True
         else:
@@ -116,27 +125,24 @@ class _Scheduler:
     def __init__(self, storages: Mapping[Buffer, Any]) -> None:
         self.storages = storages
         self.group_of: list[_Group] = []
-        self._writer: dict[Any, int] = {}
+        self._writers: dict[Any, list[int]] = {}
         self._readers: dict[Any, list[int]] = {}
-        self._split_ends: dict[tuple[Var, Var | None], list[int]] = {}
 
     def add(self, stage: LoopNest) -> None:
         position = len(self.group_of)
         group = _Group(stage.x, stage.r, {position: stage.stores[0]}, self.storages)
         self.group_of.append(group)
-        inputs = (*group.reads, *group.scattered)
-        group.needs.update(self._writer[s] for s in inputs if s in self._writer)
+        (store,) = stage.stores
+        inputs = [*group.reads, *[store.buffer] * store.scatters]
+        group.needs.update(i for s in inputs for i in self._writers.get(s, ()))
         siblings = {i for s in group.reads for i in self._readers.get(s, [])[-_MAX_SIBLINGS:]}
         for storage in group.writes:
             group.needs.update(self._readers.get(storage, ()))
-            self._writer[storage] = position
+            self._writers[storage] = [position]
+        if store.buffer.base:
+            self._writers.setdefault(store.buffer.base, []).append(position)
         for storage in group.reads:
             self._readers.setdefault(storage, []).append(position)
-        if stage.ends_split:
-            alike = self._split_ends.setdefault((stage.x, stage.r), [])
-            siblings.update(alike[-_MAX_SIBLINGS:])
-            alike.append(position)
-            group.is_slight = True
         tried = set()
         for other in [*sorted(group.needs, reverse=True), *sorted(siblings, reverse=True)]:
             pair = self.group_of[position], self.group_of[other]
@@ -167,6 +173,8 @@ class _Scheduler:
             return
         if len({*host.reads, *host.writes, *guest.reads, *guest.writes}) > _MAX_BUFFERS:
             return
+        if host.r and guest.totals and (host.totals + guest.totals) * host.r.size > MAX_TOTALS:
+            return
         placed = next((g for g in _placements(guest, host) if _can_share_loops(g, host)), None)
         if placed is None or self._is_between(old, new) or self._is_between(new, old):
             return
@@ -189,7 +197,7 @@ class _Scheduler:
 def _live(stages: list[LoopNest], needed: set[Buffer]) -> list[LoopNest]:
     kept = []
     for stage in reversed(stages):
-        if stage.stores[0].buffer in needed:
+        if stage.stores[0].buffer.whole in needed:
             needed.update(stage.buffers)
             kept.append(stage)
     return kept[::-1]
@@ -206,7 +214,7 @@ def _kernel(group: _Group, stages: list[LoopNest], needed: set[Buffer]) -> LoopN
         )
         if store.buffer not in group.storages:
             values[store.buffer] = value
-        if store.buffer in needed:
+        if store.buffer.whole in needed:
             stores.append(Store(store.buffer, store.index, value))
     origins = dict.fromkeys(name for i in sorted(group.stores) for name in stages[i].origins)
     return LoopNest(group.x, group.r, tuple(stores), tuple(origins))
@@ -216,7 +224,8 @@ def schedule(region: Trace) -> Plan:
     """The kernels for a region whose operators all have lowerings."""
     built = Stages(region)
     needed = {*built.outputs.values(), *built.written}
-    stages = _live(built.nests, set(needed))
+    lasting = {*needed, *built.inputs.values()}
+    stages = with_folds(with_nested_reductions(_live(built.nests, set(needed))))
     scheduler = _Scheduler(built.storages)
     for stage in stages:
         scheduler.add(stage)
@@ -226,4 +235,6 @@ def schedule(region: Trace) -> Plan:
             kernels.append(kernel)
             needed.update(kernel.buffers)
     outputs = tuple(built.outputs[t] for t in region.outputs if isinstance(t, TensorProxy))
-    return Plan(built.inputs, outputs, tuple(built.written), tuple(reversed(kernels)))
+    kernels = [piece for kernel in reversed(kernels) for piece in split(kernel)]
+    launches = batched(kernels, built.storages, lasting)
+    return Plan(built.inputs, outputs, tuple(built.written), tuple(launches))

@@ -18,7 +18,7 @@ from thunderlite import ops
 from thunderlite.fusion import coalescing, gathers, loops, ranges, sums, views
 from thunderlite.fusion.index import Index, Var, flatten, unflatten, weighted_sum
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store, node
-from thunderlite.fusion.proofs import floor_quotient, normal
+from thunderlite.fusion.proofs import normal
 from thunderlite.fusion.views import axes, element
 from thunderlite.ir import (
     Aliases,
@@ -39,8 +39,9 @@ _MAX_SHARED_SIZE = 48
 _MAX_SHARED_COST = 24
 # Below this many elements, computing a value again is quicker than one more launch.
 _MIN_BROADCAST = 1 << 15
-# A norm or a softmax over rows up to this long is one kernel, however few the rows are.
-_MAX_WHOLE_ROW = 1 << 18
+# In an inlined `cat`, each element takes a look at every piece. That is worth storing it only if
+# the pieces are many.
+_FEW_PIECES, _MANY_PIECES = 4, 16
 
 
 class _Tensor(NamedTuple):
@@ -88,18 +89,21 @@ class Stages:
         self._bases = dict(self.inputs)
         self._copies: list[tuple[TensorProxy, _Tensor]] = []
         self._origin: tuple[str, ...] = ()
-        # The operator in hand, and those after it.
-        self._remaining = collections.deque(region.operators())
-        uses = _count_uses(self._remaining)
-        while self._remaining:
-            self._add_operator(self._remaining[0], uses)
-            self._remaining.popleft()
+        operators = list(region.operators())
+        uses = _count_uses(operators)
+        for op in operators:
+            self._add_operator(op, uses)
         self._add_copies()
 
     def _add_operator(self, op: BoundSymbol, uses: collections.Counter[Proxy]) -> None:
         lowered = (op,) if op.sym.level is Level.PRIM else ops.lower(op)
         if lowered is None:
             raise ValueError(f"{op.sym.path or op.sym.name} has no lowering for these arguments.")
+        if [prim.sym.name for prim in lowered[-2:]] == ["cat", "clone"]:
+            # The pieces are written in the layout that the clone would give them.
+            *earlier, cat, clone = lowered
+            if clone.args[0] is cat.output and len(op.outputs) == 1:
+                lowered = (*earlier, cat.replace(output=clone.output))
         is_view = Tag.VIEW in op.sym.tags
         self._origin = () if is_view else (op.sym.name,)
         for prim in lowered:
@@ -136,6 +140,8 @@ class Stages:
         elif name in ("sum", "prod", "amax", "amin"):
             source = _Tensor(operands[0].value, origins)
             self._tensors[result] = self._reduce(name, source, args[0].meta, args[1])
+        elif name == "cat":
+            self._tensors[result] = self._cat(prim, origins)
         elif name == "scatter":
             self._tensors[result] = self._scatter(prim)
         else:
@@ -163,8 +169,6 @@ class Stages:
         if name == "random_bits":
             position = flatten([Index.of(var) for var in axes(result.shape)], result.shape)
             return node("random", result.dtype, operands[0], index=position, data=args[1])
-        if name == "cat":
-            return views.cat(operands, [x.shape for x in args[0]], args[1], result.shape)
         if name in ("index", "gather"):
             shape, here = args[0].shape, [Index.of(var) for var in axes(result.shape)]
             dims = [args[1]] if name == "gather" else range(len(args[1]))
@@ -198,9 +202,9 @@ class Stages:
         store = Store(store.buffer, store.index.substitute(variables, {}), value)
         self.nests.append(LoopNest(x, None, (store,), origins))
 
-    def _store(self, buffer: Buffer, tensor: _Tensor) -> None:
+    def _store(self, buffer: Buffer, tensor: _Tensor, offset: Size = 0) -> None:
         if 0 not in buffer.meta.shape:
-            address = _address(buffer.meta)
+            address = _address(buffer.meta) + offset
             order = coalescing.memory_order(axes(buffer.meta.shape), address)
             self._add_nest(Store(buffer, address, tensor.value), order, tensor.origins)
 
@@ -244,25 +248,33 @@ class Stages:
         self._add_nest(store, order, self._origins([source, *places]))
         return _Tensor(self._read(buffer))
 
-    def _normalizes(self, meta: TensorMeta, dims: Sequence[int]) -> bool:
-        """Whether a reduction of the operator in hand is spread back over what it reduced."""
-        if sizes.hint(sizes.numel(meta.shape[d] for d in dims)) > _MAX_WHOLE_ROW:
-            return False
-        reached = set(self._remaining[0].outputs)
-        # Spelled out in several operators, only one over the last dimensions counts as a norm.
-        if all(d in dims or meta.shape[d] == 1 for d in range(min(dims), len(meta.shape))):
-            for op in self._remaining:
-                if not reached.isdisjoint(op.inputs):
-                    reached.update(op.outputs)
-        count = sizes.numel(meta.shape)
-        return any(isinstance(t, TensorProxy) and t.numel() == count for t in reached)
+    def _writes_pieces(self, pieces: Sequence[Node], is_output: bool) -> bool:
+        """Whether the pieces of a `cat` go straight to memory, each in loops of its own."""
+        if len(pieces) > (_FEW_PIECES if is_output else _MANY_PIECES):
+            return True
+        # A piece can then share the kernel that made its operands, and skips the others' work.
+        joins = any(n.data not in self.storages for n in loops.loads_in(pieces))
+        return is_output and (joins or sum(x.cost >= loops.LIBRARY_COST for x in pieces) > 1)
 
-    def _reduce(
-        self, kind: str, tensor: _Tensor, meta: TensorMeta, dims: Sequence[int], split: bool = True
-    ) -> _Tensor:
+    def _cat(self, prim: BoundSymbol, origins: tuple[str, ...]) -> _Tensor:
+        (pieces, dim), result = prim.args, prim.output
+        values = [self._tensors[x].value for x in pieces]
+        if not self._writes_pieces(values, result in self.outputs):
+            return _Tensor(views.cat(values, [x.shape for x in pieces], dim, result.shape), origins)
+        order = coalescing.memory_order(axes(result.shape), _address(result.meta))
+        buffer = self.outputs.get(result) or self._scratch(result.meta, result.shape, order)
+        start = 0
+        for piece, value in zip(pieces, values):
+            window = Buffer(buffer.name, buffer.meta._replace(shape=piece.shape), buffer)
+            tensor = _Tensor(value, self._origins([piece]))
+            self._store(window, tensor, start * buffer.meta.strides[dim])
+            start += piece.shape[dim]
+        return _Tensor(self._read(buffer))
+
+    def _reduce(self, kind: str, tensor: _Tensor, meta: TensorMeta, dims: Sequence[int]) -> _Tensor:
         every, value = axes(meta.shape), tensor.value
-        neutral = loops.constant(ops.prims.identity(kind, meta.dtype), meta.dtype)
         if any(meta.shape[d] == 0 for d in dims):
+            neutral = loops.constant(ops.prims.identity(kind, meta.dtype), meta.dtype)
             return _Tensor(neutral, tensor.origins)
         if all(meta.shape[d] == 1 for d in dims):
             return tensor
@@ -273,37 +285,11 @@ class Stages:
         order = [var for var in coalescing.memory_order(every, main) if var.size != 1]
         reduced = [var for var in order if every.index(var) in dims]
         kept = [var for var in order if var not in reduced]
-        shape = [1 if d in dims else size for d, size in enumerate(meta.shape)]
-        lengths = [var.size for var in reduced]
-        parts = coalescing.split_count(kept, reduced, main) if split else 1
-        # Left whole, a reduction across rows would have too few blocks.
-        is_of_rows = order == [*kept, *reduced] or all(every.index(v) < min(dims) for v in kept)
-        if parts > 1 and is_of_rows and self._normalizes(meta, dims):
-            parts = 1
-        r = Var("r", normal(sizes.numel(lengths)))
-        position, total = Index.of(r), r.size
-        if parts > 1:
-            # The parts are a new last dimension. Their length keeps each of them aligned.
-            r = Var("r", normal(floor_quotient(total + 16 * parts - 1, 16 * parts) * 16))
-            shape.append(parts)
-            part = axes(shape)[-1]
-            position = flatten([Index.of(part), Index.of(r)], [parts, r.size])
-            columns = kept and main.stride(kept[-1]) < main.stride(reduced[-1])
-            kept = [part, *kept] if columns else [*kept, part]
-        value = loops.rewrite(value, dict(zip(reduced, unflatten(position, lengths))))
-        if parts > 1:
-            inside = loops.below(position, total)
-            value = node("where", meta.dtype, inside, loops.guarded(value, inside, r), neutral)
-        buffer = self._scratch(meta, shape, kept)
-        x, variables = _loops(kept, "x")
-        value = node("reduce", meta.dtype, loops.rewrite(value, variables), data=kind)
-        store = Store(buffer, Index.of(x), value)
-        self.nests.append(LoopNest(x, r, (store,), tensor.origins, ends_split=not split))
-        result = _Tensor(self._read(buffer))
-        if parts > 1:
-            result = _Tensor(result.value, self._origin)
-            return self._reduce(kind, result, buffer.meta, [len(shape) - 1], split=False)
-        return result
+        buffer = self._scratch(meta, [1 if d in dims else n for d, n in enumerate(meta.shape)], kept)
+        (x, outer), (r, inner) = _loops(kept, "x"), _loops(reduced, "r")
+        value = node("reduce", meta.dtype, loops.rewrite(value, outer | inner), data=kind)
+        self.nests.append(LoopNest(x, r, (Store(buffer, Index.of(x), value),), tensor.origins))
+        return _Tensor(self._read(buffer))
 
     def _add_copies(self) -> None:
         """All that is written is computed before the first write, so each read sees old values."""

@@ -46,32 +46,3 @@ def one_hot_sum(value: Node, var: Var) -> Node | None:
         product = node("mul", dtype, miss, node("convert", dtype, count))
         rest = node("where", dtype, node("lt", torch.bool, origin, count), product, zero)
     return node("add", dtype, node("where", dtype, is_hit, hit, zero), rest)
-
-
-def finite(x: Node) -> Node:
-    """`x`, or the nearest finite number."""
-    limit = torch.finfo(x.dtype).max
-    x = node("maximum", x.dtype, x, loops.constant(-limit, x.dtype))
-    return node("minimum", x.dtype, x, loops.constant(limit, x.dtype))
-
-
-def peak_of(n: Node) -> Node:
-    """The maximum of what a reduction reduces."""
-    return node("reduce", n.dtype, n.args[0], data="amax")
-
-
-def online(n: Node) -> Node:
-    """A rule that lets `sum(exp(v - shift))` share a pass with the `amax(v)` that `shift` needs.
-
-    The reduction "exp_sum" is `sum(exp(v - finite(amax(v))))`. It is rescaled as the maximum grows.
-    """
-    if n.op != "reduce" or n.data != "sum" or n.args[0].op != "exp":
-        return n
-    if (difference := n.args[0].args[0]).op != "sub":
-        return n
-    v, shift = difference.args
-    total = node("reduce", n.dtype, v, data="exp_sum")
-    if any(var.name == "r" for var in shift.vars) or peak_of(total) not in loops.walk([shift]):
-        return n
-    gap = node("sub", n.dtype, finite(peak_of(total)), shift)
-    return node("mul", n.dtype, total, node("exp", n.dtype, gap))

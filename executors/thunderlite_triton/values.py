@@ -1,9 +1,10 @@
-"""Prints the statements of a kernel whose blocks hold all their elements at once."""
+"""Prints the values and the stores of a loop nest, for the block of elements in hand."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -12,45 +13,30 @@ import torch
 from thunderlite.fusion import loops, proofs, ranges
 from thunderlite.fusion.index import Atom, Digit, Index, Indirect, Var
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store
-from thunderlite.ir import Size, sizes
-from thunderlite.ops import prims
+from thunderlite.ir import Size
 from thunderlite_triton import expressions
 from thunderlite_triton.tiling import Tiling
 
 _MAX_EARLY_LOADS = 8
-_MAX_EARLY_BLOCK = 8192
 
 
-def _ceil_div(size: Size, block: int) -> Size:
-    return -(-size // block) if type(size) is int else sizes.FloorDiv(size + block - 1, block)
+class ValuePrinter:
+    """The outer axis of a block is `x`, and the inner one is `r`. Subclasses print the loops."""
 
-
-class BlockPrinter:
-    """The outer axis of a block is `x`. The inner one is `r`, or `y` if it is part of the grid."""
-
-    def __init__(self, nest: LoopNest, tiling: Tiling) -> None:
-        self.tiling = tiling
-        self.x, self.inner, self.stores = nest.x, nest.r, nest.stores
-        self.reduces = nest.r is not None
-        if tiling.width is not None:
-            self.x = Var("x", proofs.quotient(nest.x.size, tiling.width))
-            self.inner = Var("r" if tiling.looped else "y", tiling.width)
-            rows = {nest.x: Index.of(self.x) * tiling.width + Index.of(self.inner)}
-            self.stores = tuple(
-                Store(s.buffer, s.index.substitute(rows, {}), loops.rewrite(s.value, rows))
-                for s in nest.stores
-            )
-        self.nest = tiled = LoopNest(self.x, self.inner, self.stores, ())
-        self.nodes = tiled.nodes
-        self.blocks = {self.x: tiling.x} | ({self.inner: tiling.inner} if self.inner else {})
-        self.index_type = ranges.index_dtype(tiled, padding=max(self.blocks.values()) + 16)
-        loaded = {n.data for n in self.nodes if n.op == "load"}
-        stored = {store.buffer for store in self.stores}
+    def __init__(self, nest: LoopNest, tiling: Tiling, padding: int) -> None:
+        self.nest, self.tiling, self.x, self.r = nest, tiling, nest.x, nest.r
+        self.num_warps = tiling.num_warps
+        # For each axis, the name of the block's length, and of its mask if it has one.
+        self.blocks = {var: f"{var.name.upper()}BLOCK" for var in (nest.x, nest.r) if var}
+        self.masks: dict[Var, str] = {}
+        self.index_type = ranges.index_dtype(nest, padding)
+        loaded = {n.data for n in nest.nodes if n.op == "load"}
+        stored = {store.buffer for store in nest.stores}
         self.in_place = bool(loaded & stored)
         self.counts: collections.Counter[str] = collections.Counter()
         self.pointers = {
             buffer: self.fresh("in" * (buffer in loaded) + "out" * (buffer in stored))
-            for buffer in tiled.buffers
+            for buffer in nest.buffers
         }
         self.numbers: dict[Any, tuple[str, torch.dtype]] = {}
         self.names: dict[Any, str] = {}
@@ -58,13 +44,17 @@ class BlockPrinter:
         self.indent = "    "
         # The axes along which each node's Triton value is a block.
         self.axes: dict[Node, frozenset[Var]] = {}
-        for n in self.nodes:
+        for n in nest.nodes:
             spans = (self.index_axes(n.index) if n.index else frozenset()).union(
                 *map(self.axes.__getitem__, n.operands)
             )
-            self.axes[n] = frozenset({self.x}) if n.op == "reduce" else spans
-            if n.op == "after":
-                self.axes[n] = self.axes[n.args[0]]
+            if n.op in ("reduce", "fold"):
+                spans = frozenset(self.blocks) - {self.r if n.op == "reduce" else self.x}
+            self.axes[n] = self.axes[n.args[0]] if n.op == "after" else spans
+
+    def body(self, block: str) -> Size:
+        """Print what the block numbered `block` does, and return the number of blocks."""
+        raise NotImplementedError
 
     def fresh(self, prefix: str) -> str:
         self.counts[prefix] += 1
@@ -72,6 +62,15 @@ class BlockPrinter:
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
+
+    @contextlib.contextmanager
+    def within(self, header: str) -> Iterator[None]:
+        """A loop or a branch. What is computed in it is forgotten afterwards."""
+        outside = dict(self.names), dict(self.masks)
+        self.line(f"{header}:")
+        self.indent += "    "
+        yield
+        self.indent, (self.names, self.masks) = self.indent[:-4], outside
 
     def assign(self, prefix: str, text: str) -> str:
         self.line(f"{(name := self.fresh(prefix))} = {text}")
@@ -101,7 +100,7 @@ class BlockPrinter:
 
     def atom(self, atom: Atom) -> str:
         if isinstance(atom, Var):
-            return atom.name
+            return self.names.get(atom, atom.name)
         if isinstance(atom, Indirect):
             return self.names[atom.node]
         if atom not in self.names:
@@ -128,22 +127,22 @@ class BlockPrinter:
         return " + ".join(parts).replace("+ -", "- ")
 
     def shape(self, axes: Iterable[Var]) -> str:
-        blocks = (f"{var.name.upper()}BLOCK" if var in axes else "1" for var in self.blocks)
-        return f"[{', '.join(blocks)}]"
-
-    def is_ragged(self, var: Var) -> bool:
-        return type(var.size) is not int or var.size % self.blocks[var] != 0
+        lengths = (name if var in axes else "1" for var, name in self.blocks.items())
+        return f"[{', '.join(lengths)}]"
 
     def mask(self, axes: Iterable[Var], guards: Sequence[Node] = ()) -> str:
-        edges = [f"{var.name}mask" for var in self.blocks if var in axes and self.is_ragged(var)]
+        edges = [mask for var, mask in self.masks.items() if var in axes]
         return " & ".join(edges + [self.value(guard) for guard in guards])
+
+    def var_axes(self, var: Var) -> set[Var]:
+        return {var} & self.blocks.keys()
 
     def index_axes(self, index: Index) -> frozenset[Var]:
         # Not `index.vars`: a gathered value may be a scalar whose check depends on a variable.
         found: set[Var] = set()
         for atom in index.terms:
             if isinstance(atom, Var):
-                found.add(atom)
+                found |= self.var_axes(atom)
             elif isinstance(atom, Indirect):
                 found |= self.axes[atom.node]
             elif not self.is_uniform(atom):
@@ -183,8 +182,6 @@ class BlockPrinter:
             return f"{self.value(n.args[0])}.to({expressions.type_name(self.index_type)})"
         if n.op == "check":
             return self.checked(n)
-        if n.op == "reduce":
-            return expressions.reduce(n.data, self.contribution(n))
         if n.op == "bitwise_not" and n.args[0].op == "negative" and n.args[0].index:
             # In this form Triton sees which runs of elements have the same answer.
             index = n.args[0].index
@@ -224,17 +221,6 @@ class BlockPrinter:
             text = f"tl.broadcast_to({text}, {self.shape(self.axes[n])})"
         return text
 
-    def contribution(self, n: Node) -> str:
-        """What a step of a reduction takes in: a whole block, neutral past the end of the row."""
-        assert self.inner is not None
-        text = self.value(n.args[0])
-        if len(self.axes[n.args[0]]) < 2:
-            text = f"tl.broadcast_to({text}, {self.shape(self.blocks)})"
-        if self.is_ragged(self.inner):
-            neutral = loops.constant(prims.identity(n.data, n.dtype), n.dtype)
-            text = f"tl.where(rmask, {text}, {self.value(neutral)})"
-        return text
-
     def compute(self, roots: Iterable[Node]) -> None:
         for n in loops.walk(roots, self.names.__contains__):
             if n.op == "number":
@@ -247,18 +233,18 @@ class BlockPrinter:
     def load_early(self, nodes: Iterable[Node]) -> None:
         """Loads that wait for nothing go first, so that their latencies overlap."""
         ready = [n for n in nodes if n.op == "load" and n.index and not n.index.nodes]
-        if self.tiling.x * self.tiling.inner > _MAX_EARLY_BLOCK:
-            # There are no registers to spare for weights that are needed only after a reduction.
-            ready = [n for n in ready if len(n.vars) == 2]
         self.compute(ready[:_MAX_EARLY_LOADS])
 
-    def store(self, stores: Sequence[Store]) -> None:
-        self.compute(store.value for store in stores)
-        if self.in_place and stores:
+    def wait_for_loads(self) -> None:
+        if self.in_place:
             # Several threads may load an element that one of them overwrites.
             self.line("tl.debug_barrier()")
+
+    def store(self, stores: Sequence[Store]) -> None:
         for store in stores:
-            axes = store.index.vars | {self.x} | self.axes[store.value]
+            self.compute([store.value])
+            axes = self.axes[store.value].union(*map(self.var_axes, store.index.vars))
+            axes |= set() if store.value.op == "fold" else {self.x}
             index = (store.scatters and store.value.index) or store.index
             parts = (
                 self.address(store.buffer, index, axes),
@@ -271,41 +257,32 @@ class BlockPrinter:
             else:
                 self.line(f"tl.store({arguments})")
 
-    # Loops
+    def finish(self, stores: Sequence[Store]) -> None:
+        if stores:
+            self.compute(store.value for store in stores)
+            self.wait_for_loads()
+            self.store(stores)
+
+    # Axes
 
     def lanes(self, var: Var) -> str:
-        text = f"tl.arange(0, {var.name.upper()}BLOCK)"
+        text = f"tl.arange(0, {self.blocks[var]})"
         if self.index_type == torch.int64:
             text += ".to(tl.int64)"
-        if self.inner is not None:
+        if self.r is not None:
             text += "[:, None]" if var == self.x else "[None, :]"
         return text
 
-    def open_axis(self, var: Var, start: str | None) -> None:
-        self.line(f"{var.name} = {f'{start} + ' if start else ''}{self.lanes(var)}")
-        if self.is_ragged(var):
-            self.line(f"{var.name}mask = {var.name} < {self.number(var.size)}")
+    def widened(self, block: str) -> str:
+        return block + ".to(tl.int64)" * (self.index_type == torch.int64)
 
-    def body(self) -> Size:
-        """Print the statements, and return the number of blocks to launch."""
-        for var, block in self.blocks.items():
-            self.line(f"{var.name.upper()}BLOCK: tl.constexpr = {block}")
-        program = "tl.program_id(0)" + ".to(tl.int64)" * (self.index_type == torch.int64)
-        count = _ceil_div(self.x.size, self.tiling.x)
-        if self.inner is not None and not (self.reduces or self.tiling.looped):
-            # Only the first dimension of a grid may be large.
-            across = _ceil_div(self.inner.size, self.tiling.inner)
-            self.line(f"xstart = {program} // {across} * XBLOCK")
-            self.open_axis(self.inner, f"{program} % {across} * YBLOCK")
-            count *= across
-        else:
-            self.line(f"xstart = {program} * XBLOCK")
-        self.open_axis(self.x, "xstart")
-        self.statements()
-        return count
+    def open_x(self, limit: str | None) -> None:
+        """The block from `xstart` on, which may reach past `limit`."""
+        self.line(f"x = xstart + {self.lanes(self.x)}")
+        if limit:
+            self.line(f"xmask = x < {limit}")
+            self.masks[self.x] = "xmask"
 
-    def statements(self) -> None:
-        if self.inner is not None and self.reduces:
-            self.open_axis(self.inner, None)
-        self.load_early(self.nodes)
-        self.store(self.stores)
+    def x_limit(self) -> str | None:
+        is_ragged = type(self.x.size) is not int or self.x.size % self.tiling.x
+        return self.number(self.x.size) if is_ragged else None

@@ -1,0 +1,126 @@
+"""Puts kernels that don't depend on one another into one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from thunderlite.fusion import coalescing, loops
+from thunderlite.fusion.index import Index
+from thunderlite.fusion.loops import Batch, Buffer, LoopNest
+from thunderlite.ir import sizes
+
+# The parameters of a kernel may take 4 KiB.
+_MAX_PARAMETERS = 480
+# Different kernels get the registers of the hungriest one, and compile as one. That pays only
+# while they are so small that their launches count.
+_MAX_MIXED_BYTES = 1 << 23
+_MAX_MIXED_NODES = 256
+_MAX_MIXED = 8
+# The scratch of all members is alive at once.
+_MAX_SCRATCH_BYTES = 1 << 24
+
+
+def is_elementwise(nest: LoopNest) -> bool:
+    """Whether its length shows nowhere but at its end, so that one body serves all lengths."""
+    plain = Index.of(nest.x), Index()
+    indices = [*(s.index for s in nest.stores), *(n.index for n in nest.nodes if n.index)]
+    return nest.r is None and all(index in plain for index in indices)
+
+
+def _form(nest: LoopNest) -> Hashable:
+    """Equal for kernels that do the same to different buffers."""
+    numbers: dict[Any, int] = {}
+    same_length = not is_elementwise(nest)
+
+    def number(thing: Any) -> int:
+        return numbers.setdefault(thing, len(numbers))
+
+    def describe(n: loops.Node) -> Hashable:
+        data = number(n.data) if n.op in ("load", "number") else n.op == "constant" or n.data
+        return n.op, n.dtype, data, *map(number, n.operands)
+
+    nodes = tuple((describe(n), number(n)) for n in nest.nodes)
+    stores = tuple((number(s.buffer), number(s.value)) for s in nest.stores)
+    constants = tuple(n for n in nest.nodes if n.op == "constant")
+    where = (nest.x, nest.r, *(index for _, index in nest.accesses)) if same_length else ()
+    return nodes, stores, constants, where
+
+
+class _Launch:
+    def __init__(self, position: int) -> None:
+        self.position = position
+        self.members: list[LoopNest] = []
+        self.forms: set[Hashable] = set()
+        self.parameters = self.nodes = 0
+        self.is_small = True
+
+    def takes(self, nest: LoopNest, form: Hashable) -> bool:
+        if self.parameters + _parameters(nest) > _MAX_PARAMETERS:
+            return False
+        if form in self.forms:
+            return True
+        fits = len(self.forms) < _MAX_MIXED and self.nodes + len(nest.nodes) <= _MAX_MIXED_NODES
+        return fits and self.is_small and _is_small(nest)
+
+    def add(self, nest: LoopNest, form: Hashable) -> None:
+        self.members.append(nest)
+        self.parameters += _parameters(nest)
+        self.nodes += len(nest.nodes) * (form not in self.forms)
+        self.forms.add(form)
+        self.is_small = self.is_small and _is_small(nest)
+
+
+def _parameters(nest: LoopNest) -> int:
+    return len(nest.buffers) + sum(n.op == "number" for n in nest.nodes)
+
+
+def _is_small(nest: LoopNest) -> bool:
+    return sum(sizes.hint(buffer.nbytes) for buffer in nest.buffers) <= _MAX_MIXED_BYTES
+
+
+def _kind(nest: LoopNest) -> Hashable:
+    """Kernels of one kind want about as many threads in a block."""
+    if nest.r is None or not nest.reduces:
+        return None
+    return coalescing.reduces_columns(nest), min(sizes.hint(nest.r.size), 1 << 14).bit_length() // 3
+
+
+def _may_batch(nest: LoopNest, lasting: set[Buffer]) -> bool:
+    scratch = (s.buffer for s in nest.stores if s.buffer.whole not in lasting)
+    is_static = all(type(var.size) is int for var in (nest.x, nest.r) if var is not None)
+    return is_static and sum(sizes.hint(b.nbytes) for b in scratch) <= _MAX_SCRATCH_BYTES
+
+
+def batched(
+    kernels: Sequence[LoopNest], storages: Mapping[Buffer, Any], lasting: set[Buffer]
+) -> list[LoopNest | Batch]:
+    """Each kernel joins the last launch of its kind, if that comes after all that it needs."""
+    if len(kernels) < 2:
+        return list(kernels)
+    launches: list[_Launch] = []
+    latest: dict[Hashable, _Launch] = {}
+    # For each storage or window, the position of the last launch that writes it, and that reads it.
+    written: dict[Any, int] = {}
+    read: dict[Any, int] = {}
+    for nest in kernels:
+        loads = {storages.get(n.data, n.data) for n in nest.nodes if n.op == "load"}
+        stores = {storages.get(s.buffer, s.buffer) for s in nest.stores}
+        needs = [written.get(s, -1) for s in loads | stores] + [read.get(s, -1) for s in stores]
+        form, keys = None, []
+        if _may_batch(nest, lasting):
+            keys = [form := _form(nest), *[_kind(nest)] * _is_small(nest)]
+        open_ones = (latest[k] for k in keys if k in latest and latest[k].position > max(needs))
+        launch = next((other for other in open_ones if other.takes(nest, form)), None)
+        if launch is None:
+            launches.append(launch := _Launch(len(launches)))
+        launch.add(nest, form)
+        latest.update(dict.fromkeys(keys, launch))
+        # Windows of one buffer don't wait for each other, but its readers wait for them all.
+        for table, touched in ((read, loads), (written, stores), (written, _wholes(nest))):
+            table.update({s: max(table.get(s, -1), launch.position) for s in touched})
+    return [Batch(tuple(x.members)) if len(x.members) > 1 else x.members[0] for x in launches]
+
+
+def _wholes(nest: LoopNest) -> set[Buffer]:
+    return {s.buffer.base for s in nest.stores if s.buffer.base is not None}

@@ -1,0 +1,122 @@
+"""Splits a kernel that reduces too few rows to keep the GPU busy.
+
+Each pass over the rows becomes two kernels. In the first, each block reduces a part of a row. The
+second combines the parts in a fixed order, so results repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from thunderlite.fusion import coalescing, loops, online
+from thunderlite.fusion.card import card_of
+from thunderlite.fusion.index import Index, Var
+from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store
+from thunderlite.ir import Size, TensorMeta, sizes
+
+# A launch takes about as long as one block needs for this many elements.
+_LAUNCH_ELEMENTS = 32768
+# A part is at least this many rows of a column, so the scratch is small next to the input.
+_MIN_COLUMN_PART = 64
+_MIN_ROW_PART = 4096
+
+
+def part_count(nest: LoopNest) -> int:
+    """Into how many parts to cut each row."""
+    if nest.r is None or nest.part is not None:
+        return 1
+    card = card_of(nest.device)
+    count, length = max(sizes.hint(nest.x.size), 1), sizes.hint(nest.r.size)
+    rereads = online.with_online_sums(nest).passes > 1
+    if coalescing.reduces_columns(nest):
+        sector = 32 // nest.itemsize
+        # Unsplit, blocks can be as narrow as a sector, and a second pass finds them in the cache.
+        narrow = -(-count // sector)
+        if length * min(count, sector) <= _LAUNCH_ELEMENTS // (1 if rereads else 2):
+            return 1
+        if narrow >= card.multiprocessors * (1 if rereads else 16):
+            return 1
+        blocks, shortest = -(-count // (8 * sector)), _MIN_COLUMN_PART
+    else:
+        if length <= _LAUNCH_ELEMENTS * (2 if rereads else 1):
+            return 1
+        if count >= card.multiprocessors * (0.5 if rereads else 4):
+            return 1
+        blocks, shortest = count, _MIN_ROW_PART
+    span = max(length * blocks // (8 * card.multiprocessors), shortest)
+    return -(-length // (1 << (span - 1).bit_length()))
+
+
+class _Splitter:
+    def __init__(self, nest: LoopNest, parts: int) -> None:
+        self.nest, self.x, self.part = nest, nest.x, Var("p", parts)
+        # The second kernel of a pass runs through the parts.
+        self.r = Var("r", parts)
+        self.columns = coalescing.reduces_columns(nest)
+        # For each reduction of an earlier pass, the load of its result.
+        self.finished: dict[Node, Node] = {}
+        self.partials: dict[Node, Buffer] = {}
+        self.kernels: list[LoopNest] = []
+
+    def scratch(self, size: Size, dtype: torch.dtype) -> Buffer:
+        return Buffer("parts", TensorMeta.contiguous((size,), dtype, self.nest.device))
+
+    def place(self, part: Var) -> Index:
+        if self.columns:
+            return Index.of(part) * self.x.size + Index.of(self.x)
+        return Index.of(self.x) * part.size + Index.of(part)
+
+    def partial(self, reduction: Node) -> Node:
+        """The result of a reduction over part `r` of a row."""
+        if reduction not in self.partials:
+            self.partials[reduction] = self.scratch(self.x.size * self.r.size, reduction.dtype)
+        return loops.load(self.partials[reduction], self.place(self.r))
+
+    def add(self, r: Var | None, stores: Iterable[Store], known: dict[Node, Node]) -> None:
+        made = tuple(Store(s.buffer, s.index, loops.replace(s.value, known)) for s in stores)
+        if made:
+            self.kernels.append(LoopNest(self.x, r, made, self.nest.origins))
+
+    def run(self) -> list[LoopNest]:
+        nest = self.nest
+        reductions = [n for n in nest.nodes if n.op == "reduce"]
+        last = max((nest.depths[n] for n in reductions), default=0)
+        of_rows = nest.row_stores
+        results = [store for store in nest.stores if store not in of_rows]
+        with_last, trailing = (of_rows, []) if nest.passes == last else ([], of_rows)
+        # What the trailing kernel reads can be overwritten only after it.
+        read = {n.data for n in loops.loads_in(store.value for store in trailing)}
+        held_back = [store for store in results if store.buffer in read]
+        for depth in range(1, last + 1):
+            self.partials = {}
+            mine = [n for n in reductions if nest.depths[n] == depth]
+            whole = {n: online.combined(n, self.partial) for n in mine}
+            first = [Store(b, self.place(self.part), n) for n, b in self.partials.items()]
+            self.add(nest.r, [*first, *(with_last if depth == last else ())], self.finished)
+            kept = {n: self.scratch(self.x.size, n.dtype) for n in mine}
+            second = [Store(buffer, Index.of(self.x), n) for n, buffer in kept.items()]
+            if depth == last:
+                second += (store for store in results if store not in held_back)
+            self.add(self.r, second, self.finished | whole)
+            self.finished |= {n: loops.load(b, Index.of(self.x)) for n, b in kept.items()}
+        self.add(nest.r, trailing, self.finished)
+        self.add(None, held_back, self.finished)
+        return _without_unread(self.kernels, {store.buffer for store in nest.stores})
+
+
+def _without_unread(kernels: list[LoopNest], needed: set[Buffer]) -> list[LoopNest]:
+    kept = []
+    for kernel in reversed(kernels):
+        if stores := tuple(store for store in kernel.stores if store.buffer in needed):
+            kept.append(LoopNest(kernel.x, kernel.r, stores, kernel.origins))
+            needed.update(kept[-1].buffers)
+    return kept[::-1]
+
+
+def split(nest: LoopNest) -> list[LoopNest]:
+    """Kernels that do the work of `nest`: itself, if it has enough rows."""
+    if not nest.reduces or (parts := part_count(nest)) == 1:
+        return [nest]
+    return _Splitter(online.with_online_sums(nest), parts).run()
