@@ -11,6 +11,7 @@ import torch
 
 from thunderlite.fusion.loops import COMBINERS
 from thunderlite.ops.dtypes import HALVES
+from thunderlite_triton import trigonometry
 
 # In the language, and in a signature.
 _TYPES = {
@@ -53,6 +54,7 @@ HELPERS = {
         "even, odd = tl.where(word < 2, a, c), tl.where(word < 2, b, d)",
         "return tl.where(word & 1 == 0, even, odd).to(tl.int64)",
     ),
+    **trigonometry.HELPERS,
 }
 
 
@@ -99,6 +101,8 @@ def elementwise(op: str, dtype: torch.dtype, args: Sequence[str]) -> str:
         return f"tl.{op}({listed})"
     if op in ("maximum", "minimum"):
         return f"{op}({listed})" if is_float else f"tl.{op}({listed})"
+    if op in trigonometry.HELPERS:
+        return f"{op}({listed})"
     if op == "neg":  # Triton's minus is `0 - x`, which loses the sign of a zero.
         return f"{listed} * -1.0" if is_float else f"-{listed}"
     if op == "bitwise_not":

@@ -98,6 +98,12 @@ def _mended_binary(original: Callable[..., Any]) -> Callable[..., Any]:
     return binary
 
 
+def _fma(self: Any, a: Any, b: Any, c: Any) -> Any:
+    """The interpreter rounds the product."""
+    exact = a.data.astype(np.longdouble) * b.data + c.data
+    return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+
+
 def _philox(*args: Any) -> list[Any]:
     """Triton's own has the same results, but takes the interpreter over a hundred steps."""
     blocks = [x.shape for x in args if isinstance(x, tl.tensor) and x.type.is_block()]
@@ -119,6 +125,7 @@ def _mended() -> Iterator[None]:
         (kind, "cast_impl", _mended_cast(kind.cast_impl)),
         (kind, "binary_op", _mended_binary(kind.binary_op)),
         (kind, "create_assert", _assert),
+        (kind, "create_fma", _fma),
         (tl, "philox", _philox),
         (interpreter.ReduceOps, "apply_impl", _mended_reduce(interpreter.ReduceOps.apply_impl)),
         (

@@ -26,6 +26,7 @@ class RowPrinter(SegmentPrinter):
         parts = nest.part.size if nest.part else 1
         reach = max(tiling.x, tiling.inner * max(tiling.steps, 1))
         super().__init__(nest, tiling, padding=(parts + 1) * reach + 32)
+        nest = self.nest
         self.span = self.part_span()
         self.parts = ceil_div(self.covered, self.span) if self.span and not nest.part else parts
         self.results = [s for s in nest.stores if s not in nest.row_stores]

@@ -16,6 +16,7 @@ from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store
 from thunderlite.ir import Size
 from thunderlite_triton import expressions
 from thunderlite_triton.tiling import Tiling
+from thunderlite_triton.trigonometry import with_half_trigonometry
 
 _MAX_EARLY_LOADS = 8
 
@@ -24,6 +25,7 @@ class ValuePrinter:
     """The outer axis of a block is `x`, and the inner one is `r`. Subclasses print the loops."""
 
     def __init__(self, nest: LoopNest, tiling: Tiling, padding: int) -> None:
+        nest = with_half_trigonometry(nest)
         self.nest, self.tiling, self.x, self.r = nest, tiling, nest.x, nest.r
         self.num_warps = tiling.num_warps
         # For each axis, the name of the block's length, and of its mask if it has one.

@@ -253,6 +253,11 @@ class LoopNest:
     # The names of the operators that it computes.
     origins: tuple[str, ...]
 
+    def rewritten(self, rule: Callable[[Node], Node]) -> LoopNest:
+        done: dict[Node, Node] = {}
+        stores = (Store(s.buffer, s.index, rewrite(s.value, {}, rule, done)) for s in self.stores)
+        return LoopNest(self.x, self.r, tuple(stores), self.origins)
+
     @functools.cached_property
     def nodes(self) -> list[Node]:
         return walk(store.value for store in self.stores)

@@ -7,7 +7,7 @@ import math
 
 from thunderlite.fusion import loops
 from thunderlite.fusion.index import Index
-from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store, node
+from thunderlite.fusion.loops import Buffer, LoopNest, Node, node
 from thunderlite.ir import sizes
 
 _MAX_LENGTH = 32
@@ -18,9 +18,9 @@ _MAX_RUN = 8
 
 
 def _is_spread(load: Node) -> bool:
-    """Whether it reads the elements of its buffer more than once."""
+    """Whether it reads most elements of its buffer more than once."""
     count = math.prod(sizes.hint(var.size) for var in load.vars)
-    return count > sizes.hint(sizes.numel(load.data.meta.shape))
+    return count > 1.5 * sizes.hint(sizes.numel(load.data.meta.shape))
 
 
 def _is_short(stage: LoopNest) -> bool:
@@ -73,12 +73,11 @@ def with_nested_reductions(stages: list[LoopNest]) -> list[LoopNest]:
         return _spelled_out(short[n.data], n) if n.op == "load" and n.data in short else n
 
     for stage in stages:
-        (store,) = stage.stores
+        buffer = stage.stores[0].buffer
         if not short.keys().isdisjoint(stage.buffers):
-            store = Store(store.buffer, store.index, loops.rewrite(store.value, {}, inline))
-            stage = LoopNest(stage.x, stage.r, (store,), stage.origins)
-        if store.buffer in nested and _is_short(stage):
-            short[store.buffer] = stage
+            stage = stage.rewritten(inline)
+        if buffer in nested and _is_short(stage):
+            short[buffer] = stage
         else:
             result.append(stage)
     return result

@@ -16,7 +16,7 @@ import torch
 
 from thunderlite.fusion import loops
 from thunderlite.fusion.index import Var
-from thunderlite.fusion.loops import LoopNest, Node, Store, node
+from thunderlite.fusion.loops import LoopNest, Node, node
 
 
 def _op(name: str, a: Node, *others: Node) -> Node:
@@ -70,9 +70,7 @@ def _in_one_pass(r: Var, n: Node) -> Node:
 def with_online_sums(nest: LoopNest) -> LoopNest:
     if nest.r is None or nest.passes < 2:
         return nest
-    rule, done = functools.partial(_in_one_pass, nest.r), dict[Node, Node]()
-    stores = (Store(s.buffer, s.index, loops.rewrite(s.value, {}, rule, done)) for s in nest.stores)
-    return LoopNest(nest.x, nest.r, tuple(stores), nest.origins)
+    return nest.rewritten(functools.partial(_in_one_pass, nest.r))
 
 
 def combined(n: Node, partial: Callable[[Node], Node]) -> Node:
