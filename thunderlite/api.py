@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from thunderlite.autograd import Backward
+from thunderlite.counting import ByteCount, count_call
 from thunderlite.extend import Executor, Kernel
 from thunderlite.extend.registry import resolve_executors
 from thunderlite.ir import Trace
 from thunderlite.pipeline import Options, Stages
 from thunderlite.runtime.dispatcher import Dispatcher
 from thunderlite.runtime.jitted_function import JittedFunction, jit_function
-from thunderlite.runtime.jitted_module import JittedModule, jit_module
+from thunderlite.runtime.jitted_module import JittedModule, jit_module, without_wrapper
 from thunderlite.transforms import Transform
 
 _NOT_GIVEN: Any = object()
@@ -136,3 +137,16 @@ def cache_misses(jitted: Any) -> int:
 def cache_miss_reasons(jitted: Any) -> list[str]:
     """For each compile, the guard that had failed, as its prologue spells it."""
     return list(_dispatcher(jitted).miss_reasons)
+
+
+def count_bytes(fn: Any, /, *args: Any, **kwargs: Any) -> ByteCount:
+    """The memory traffic of `fn(*args, **kwargs)` on a GPU. This needs no GPU, and changes nothing.
+
+    Each generated kernel and each library call counts the distinct buffers that it reads or writes,
+    whole. If `fn` is jitted, its executors and transforms apply.
+    """
+    if not callable(fn):
+        raise TypeError(f"count_bytes takes a function or a module, not {type(fn).__name__}")
+    original = without_wrapper(fn)
+    options = Options() if original is fn else _dispatcher(fn).options
+    return count_call(original, args, kwargs, options)

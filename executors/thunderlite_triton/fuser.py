@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from thunderlite import ops
-from thunderlite.extend.executors import CompiledRegion, FusionExecutor
+from thunderlite.extend.executors import CompiledRegion, FusionExecutor, Launch
+from thunderlite.fusion.loops import Buffer, Plan
 from thunderlite.fusion.scheduler import schedule
 from thunderlite.ir import BoundSymbol, NumberProxy, TensorProxy, Trace
 from thunderlite_triton import compiler
@@ -30,6 +32,19 @@ def _key(x: Any) -> Any:
     return torch.Tensor if isinstance(x, torch.Tensor) else (type(x), x)
 
 
+def _written(plan: Plan, arguments: Sequence[Sequence[Buffer]]) -> Iterator[list[Buffer]]:
+    """Which of its buffers each kernel writes, from their order of use."""
+    given = set(plan.inputs.values())
+    last = {buffer: i for i, buffers in enumerate(arguments) for buffer in buffers}
+    filled = set(given)
+    for i, buffers in enumerate(arguments):
+        # A write to an input follows every read of it.
+        new = [b for b in buffers if b not in filled or (b in plan.written and last[b] == i)]
+        filled.update(new)
+        # A kernel with no new buffer goes on with an earlier one, as a scatter does.
+        yield new or [b for b in buffers if b not in given and (b in plan.outputs or last[b] > i)]
+
+
 class TritonExecutor(FusionExecutor):
     # A kernel has a bounded size anyway, and the equal pieces of a long region are compiled once.
     wants_pieces = True
@@ -47,8 +62,7 @@ class TritonExecutor(FusionExecutor):
         return device_type == "cuda"
 
     def can_fuse(self, bsym: BoundSymbol) -> bool:
-        is_prim = isinstance(bsym.sym, ops.Prim)
-        if not (is_prim or ops.has_lowering(bsym.sym)):
+        if not (isinstance(bsym.sym, ops.Prim) or ops.has_lowering(bsym.sym)):
             return False
         # A lowering makes sure that all its tensors are on one device.
         tensors = (t for t in (*bsym.outputs, *bsym.inputs) if isinstance(t, TensorProxy))
@@ -57,8 +71,13 @@ class TritonExecutor(FusionExecutor):
             compiler.warm_up()
         elif kind != "cpu" or not is_interpreted():
             return False
-        if is_prim:
+        return self.would_fuse(bsym)
+
+    def would_fuse(self, bsym: BoundSymbol) -> bool:
+        if isinstance(bsym.sym, ops.Prim):
             return True
+        if not ops.has_lowering(bsym.sym):
+            return False
         arguments = _key((bsym.args, tuple(bsym.kwargs.items()), bsym.output))
         key = bsym.sym, arguments, torch.are_deterministic_algorithms_enabled()
         answer = self._lowerable.get(key)
@@ -76,3 +95,16 @@ class TritonExecutor(FusionExecutor):
             # This starts its compile, which goes on while the next is printed.
             kernels.append(Kernel.of(p.source, p.buffers[0].meta.device))
         return CompiledRegion(build_launcher(region, plan, printed, kernels), tuple(kernels))
+
+    def launches(self, region: Trace) -> list[Launch]:
+        plan = schedule(region)
+        printed = list(map(print_kernel, plan.kernels))
+        tensors: dict[Buffer, Any] = {buffer: proxy for proxy, buffer in plan.inputs.items()}
+        tensors.update(zip(plan.outputs, region.outputs))
+        found = []
+        for p, written in zip(printed, _written(plan, [p.buffers for p in printed])):
+            for buffer in p.buffers:
+                tensors.setdefault(buffer, TensorProxy(buffer.name, buffer.meta))
+            reads = [tensors[b] for b in p.buffers if b not in written]
+            found.append(Launch(p.source.name, reads, [tensors[b] for b in written]))
+        return found

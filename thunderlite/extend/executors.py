@@ -6,7 +6,7 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from thunderlite.ir import BoundSymbol, Trace
+from thunderlite.ir import Aliases, BoundSymbol, TensorProxy, Trace
 
 
 class Kernel(Protocol):
@@ -25,6 +25,14 @@ class CompiledRegion(NamedTuple):
     # Takes the inputs of the region, and returns a tuple of its outputs.
     fn: Callable[..., Any]
     kernels: Sequence[Kernel] = ()
+
+
+class Launch(NamedTuple):
+    """A kernel of a region. Tensors that are not the region's inputs or outputs are scratch."""
+
+    name: str
+    reads: Sequence[TensorProxy]
+    writes: Sequence[TensorProxy]
 
 
 class Executor:
@@ -68,3 +76,13 @@ class FusionExecutor(Executor, abc.ABC):
         - Inputs may be unaligned, and a library call may return other strides than its proxy has.
         - The result is used for every region of the trace that is equal but for names.
         """
+
+    def would_fuse(self, bsym: BoundSymbol) -> bool:
+        """For `count_bytes`: what `can_fuse` would say if the tensors were on a GPU."""
+        return self.can_fuse(bsym)
+
+    def launches(self, region: Trace) -> Sequence[Launch]:
+        """For `count_bytes`: what the result of `compile` would launch. By default, one kernel."""
+        written = Aliases(region).storages(t for b in region.bound_symbols for t in b.writes)
+        reads = [p for p in region.inputs if isinstance(p, TensorProxy)]
+        return [Launch(self.name, reads, [*region.output, *(p for p in reads if p in written)])]

@@ -25,7 +25,7 @@ MAX_VERSIONS = 64
 MAX_COMPILES = 256
 
 # A capture changes the user's objects for a while, and other jitted functions may share them.
-_capture_lock = threading.RLock()
+capture_lock = threading.RLock()
 
 
 class Dispatcher:
@@ -56,7 +56,7 @@ class Dispatcher:
         raised = None
         try:
             if self._is_exclusive:
-                with _capture_lock:
+                with capture_lock:
                     call.may_write = True
                     result = self._run(call)
             else:
@@ -91,7 +91,7 @@ class Dispatcher:
         return result
 
     def _miss(self, call: Call) -> Any:
-        with _capture_lock:
+        with capture_lock:
             if self._is_exclusive and not call.may_write:
                 call.restart()
             # There is no reason if another thread has compiled this meanwhile.

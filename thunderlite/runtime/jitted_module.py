@@ -100,6 +100,14 @@ def _without_jit(forward: Any, wrapper: JittedModule) -> Any:
     return forward
 
 
+def without_wrapper(fn: Any) -> Any:
+    """What a call of `fn` hands to its dispatcher, or `fn` itself if it is not jitted."""
+    if type(fn) is MethodType and isinstance(fn.__func__, JittedFunction):
+        owner = _original_of(fn.__self__) if type(fn.__func__) is _Forward else fn.__self__
+        return MethodType(fn.__func__._original, owner)
+    return fn._original if isinstance(fn, JittedFunction) else _original_of(fn)
+
+
 def jit_module(module: torch.nn.Module, options: Options) -> Any:
     module = _original_of(module)
     wrapper: Any = object.__new__(twin_class(JittedModule, type(module), _SLOTS))

@@ -41,6 +41,9 @@ class Undo:
             if id(thing) not in self._restorers:
                 self._restorers[id(thing)] = thing, _saved(thing)
 
+    def has(self, thing: Any) -> bool:
+        return id(thing) in self._restorers
+
     def hide_new_leaves(self) -> None:
         """A capture starts from the top, and must find each tensor as the first guards did."""
         for thing, restore in self._restorers.values():
