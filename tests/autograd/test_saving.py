@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import thunderlite
 from tests.autograd.checking import agree, agree_on, leaf, saved_by
 from tests.support import assert_same, jit, names
-from thunderlite.autograd.max_flow import Network
 from thunderlite.fusion import levels
+from thunderlite.fusion.max_flow import Network
 
 
 def saved_beyond_inputs(fn, *args, executor="triton"):

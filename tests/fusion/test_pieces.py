@@ -7,7 +7,10 @@ import thunderlite
 from tests.support import fusions
 from tests.triton_executor.checking import check
 from thunderlite.extend import FusionExecutor
+from thunderlite.fusion import wide_regions
 from thunderlite.fusion.pieces import MAX_WHOLE, Step, cuts
+from thunderlite.fusion.wide_regions import MAX_WIDE
+from thunderlite.ir import Level
 
 
 def lengths(fn, *args, executor="triton"):
@@ -100,3 +103,67 @@ def test_other_executors_get_whole_regions():
         return x
 
     assert lengths(fn, torch.zeros(3), executor=Whole("whole")) == ([400], 1)
+
+
+def region_lengths(fn, *args):
+    """From the plan alone, so that the tensors may be large."""
+    seen = []
+
+    class Lengths(thunderlite.Transform):
+        def transform_trace_post_optimization(self, computation_trace, **kwargs):
+            statements = computation_trace.bound_symbols
+            seen.extend(len(b.subsymbols) for b in statements if b.sym.level is Level.FUSION)
+            return computation_trace
+
+    thunderlite.count_bytes(thunderlite.jit(fn, transforms=[Lengths()]), *args)
+    return seen
+
+
+def tensors(count, size):
+    return [torch.empty(size + i) for i in range(count)]
+
+
+def in_a_loop(params, grads):
+    for p, g in zip(params, grads):
+        p.mul_(0.9).sub_(g.sign() * 0.1)
+        # PyTorch runs this, after the update has read the gradient.
+        g.data.zero_()
+
+
+def with_foreach(params, grads):
+    torch._foreach_mul_(params, 0.9)
+    torch._foreach_sub_(params, torch._foreach_mul(torch._foreach_sign(grads), 0.1))
+
+
+@pytest.mark.parametrize("size", [4, 1 << 20])
+@pytest.mark.parametrize("update", [in_a_loop, with_foreach])
+def test_the_updates_of_all_parameters_share_a_region(update, size):
+    assert region_lengths(update, tensors(150, size), tensors(150, size)) == [750]
+
+
+def test_a_wide_region_is_cut_where_no_value_crosses():
+    params, grads = tensors(450, 4), tensors(450, 4)
+    assert region_lengths(with_foreach, params, grads) == [MAX_WIDE, 450 * 5 - MAX_WIDE]
+
+
+def test_a_shared_number_doesnt_make_one_chain(device, monkeypatch):
+    def fn(scale, *params):
+        factor = scale.sum() % 5
+        for p in params:
+            p.mul_(factor).add_(1).mul_(p)
+        return factor
+
+    monkeypatch.setattr(wide_regions, "MAX_WIDE", 200)
+    args = [torch.arange(3, device=device) + i for i in range(81)]
+    assert sorted(region_lengths(fn, *args)) == [124, 198]
+    check(fn, *args, exact=True)
+
+
+def test_a_long_chain_among_short_ones_is_still_cut(device):
+    def fn(x, *others):
+        for _ in range(300):
+            x = x + 1
+        return x, [(y * 2 + 1).abs() for y in others]
+
+    found, _ = lengths(fn, *torch.rand(101, 2, device=device).clone().unbind())
+    assert found[-1] == 300 and sum(found[:-1]) == 300 and max(found[:-1]) <= MAX_WHOLE

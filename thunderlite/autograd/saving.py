@@ -15,10 +15,10 @@ import torch
 from thunderlite import ops
 from thunderlite.autograd.checkpoints import steps_to_repeat, without_statistics
 from thunderlite.autograd.flow import tensors_among
-from thunderlite.autograd.max_flow import UNLIMITED, Network
 from thunderlite.autograd.nodes import Backward, needed_by
 from thunderlite.autograd.recomputing import Recomputation, free_tensors
 from thunderlite.autograd.redrawing import REDRAW, with_generator_states
+from thunderlite.fusion.max_flow import UNLIMITED, Network
 from thunderlite.ir import (
     Aliases,
     BoundSymbol,

@@ -7,10 +7,18 @@ call. Statements of one level can't form a cycle, so they can make a region.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass, field
 
-from thunderlite.ir import BoundSymbol, Proxy, Tag, TensorProxy, sizes
+from thunderlite.fusion.dataflow import (
+    Node,
+    awaited,
+    elements,
+    exported,
+    in_program_order,
+    total_bytes,
+)
+from thunderlite.fusion.delays import delay_where_cheaper
+from thunderlite.fusion.shared_reads import pair_readers
+from thunderlite.ir import Proxy, Tag
 
 # A region needs all its inputs and outputs in memory at once. Programs that work in chunks to save
 # memory would lose that, so regions stop growing sideways at this many bytes of intermediates.
@@ -22,45 +30,16 @@ _LONGEST_WAIT = 4
 _FEW_SIBLINGS = 4
 
 
-@dataclass(eq=False, slots=True)
-class Node:
-    position: int
-    bsym: BoundSymbol
-    # Who fuses it, and on which device. None for a statement that runs alone.
-    kind: Hashable
-    # For each node that must come first, whether one region could hold both.
-    needs: dict[Node, bool] = field(default_factory=dict)
-    users: dict[Node, bool] = field(default_factory=dict)
-    level: int = 0
-    # What it reads from memory, whichever region it is in.
-    reads: list[Proxy] = field(default_factory=list)
-    # The lowest level that it may have, and the nodes with which it shares a large read there.
-    floor: int = 0
-    partners: list[Node] = field(default_factory=list)
-
-    def nbytes(self) -> int:
-        return sum([p.nbytes() for p in self.bsym.outputs if isinstance(p, TensorProxy)])
-
-
-def _bytes_awaited(group: Collection[Node]) -> int:
-    return sum(n.nbytes() for n in {n for node in group for n in node.needs}.difference(group))
-
-
-def _bytes_exported(group: Collection[Node]) -> int:
-    members = set(group)
-    return sum(node.nbytes() for node in group if not members.issuperset(node.users))
-
-
 def _assign_levels(nodes: list[Node]) -> None:
-    awaited: dict[int, set[Node]] = {}
+    results: dict[int, set[Node]] = {}
     totals: dict[int, int] = {}
     for node in nodes:
         node.level = max([node.floor, *(n.level + (not soft) for n, soft in node.needs.items())])
-        calls = {n for n in node.needs if n.kind is None}
+        calls = {v.maker for v in node.sources if v.maker and v.maker.kind is None}
         if node.kind is None or not calls:
             continue
         while (
-            len(held := awaited.setdefault(node.level, set())) >= _FEW_INPUTS
+            len(held := results.setdefault(node.level, set())) >= _FEW_INPUTS
             and totals[node.level] > MEMORY_BUDGET
             and not calls <= held
         ):
@@ -87,10 +66,10 @@ def _hosts(nodes: list[Node], spare: list[Node]) -> dict[Node, set[Node]]:
         for p in () if node in hosts else node.reads:
             readers.setdefault(p, []).append(node)
     for node, found in hosts.items():
-        size = _elements(node.bsym.outputs)
-        found.update(r for p in node.reads if _elements([p]) >= size for r in readers.get(p, ()))
+        size = elements(node.bsym.outputs)
+        found.update(r for p in node.reads if elements([p]) >= size for r in readers.get(p, ()))
         for need in node.needs:
-            if _elements(need.bsym.outputs) >= size:
+            if elements(need.bsym.outputs) >= size:
                 found.update(hosts.get(need, [need]))
     return hosts
 
@@ -123,15 +102,11 @@ def _pair_siblings(nodes: list[Node]) -> None:
     """The few users of a library call's result read it once, however much else they hold."""
     for call in nodes:
         if call.kind is None and 1 < len(call.users) <= _FEW_SIBLINGS:
-            size = _elements(call.bsym.outputs)
-            whole = [u for u in call.users if u.kind and _elements(u.bsym.outputs) == size]
+            size = elements(call.bsym.outputs)
+            whole = [u for u in call.users if u.kind and elements(u.bsym.outputs) == size]
             for one, other in itertools.permutations(whole, 2):
                 if one.kind == other.kind:
                     one.partners.append(other)
-
-
-def _elements(proxies: Iterable[Proxy]) -> int:
-    return max((sizes.hint(p.numel()) for p in proxies if isinstance(p, TensorProxy)), default=0)
 
 
 def _ends_soon(node: Node) -> bool:
@@ -172,7 +147,7 @@ def _sink(nodes: list[Node]) -> None:
             for user, soft in node.users.items()
             if user not in members
         ]
-        if limits and _bytes_awaited(component) < _bytes_exported(component):
+        if limits and total_bytes(awaited(component)) < total_bytes(exported(component)):
             for node in component:
                 node.level = min(limits)
 
@@ -181,7 +156,7 @@ def _merge_neighbours(nodes: list[Node]) -> list[list[Node]]:
     """Join components that follow one another by level, unless a library call lies between them."""
     components = sorted(_components(nodes), key=lambda c: c[0].level)
     if len(components) == 1:
-        return [sorted(components[0], key=lambda node: node.position)]
+        return [in_program_order(components[0])]
     # Sets of components as bits: all that a node depends on, and those that it can't be fused with.
     ancestors: dict[Node, tuple[int, int]] = {}
     bits = {node: 1 << i for i, component in enumerate(components) for node in component}
@@ -200,7 +175,7 @@ def _merge_neighbours(nodes: list[Node]) -> list[list[Node]]:
     group_bits = group_bytes = 0
     for component in components:
         first = component[0]
-        held = _bytes_awaited(component) + _bytes_exported(component)
+        held = total_bytes(awaited(component) | exported(component))
         fits = groups and groups[-1][0].kind == first.kind and group_bytes + held <= MEMORY_BUDGET
         if not fits or ancestors[first][1] & group_bits:
             groups.append([])
@@ -208,7 +183,7 @@ def _merge_neighbours(nodes: list[Node]) -> list[list[Node]]:
         groups[-1] += component
         group_bits |= bits[first]
         group_bytes += held
-    return [sorted(group, key=lambda node: node.position) for group in groups]
+    return [in_program_order(group) for group in groups]
 
 
 def grouped(nodes: list[Node]) -> list[list[Node]]:
@@ -219,4 +194,6 @@ def grouped(nodes: list[Node]) -> list[list[Node]]:
         _find_floors(nodes, late)
         _assign_levels(nodes)
     _sink(nodes)
+    delay_where_cheaper(nodes, MEMORY_BUDGET)
+    pair_readers(nodes, _components(nodes), MEMORY_BUDGET)
     return _merge_neighbours(nodes)

@@ -1,17 +1,21 @@
 """Groups the statements that fusion executors claimed into regions, by the flow of data.
 
 `levels` decides which go together. Views belong to no group: every region that needs one gets a
-copy, and PyTorch takes those that others need.
+copy, and PyTorch takes those that others need. `repeats` copies cheap statements too.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from thunderlite.fusion import pieces
-from thunderlite.fusion.levels import Node, grouped
+from thunderlite.fusion.dataflow import Node, Value
+from thunderlite.fusion.levels import grouped
+from thunderlite.fusion.repeats import with_repeats
+from thunderlite.fusion.wide_regions import cut_between_chains
 from thunderlite.ir import (
     Aliases,
     BoundSymbol,
@@ -74,7 +78,43 @@ class _Partition:
                 )
                 node.needs[need] = need.users[node] = soft
             producer.update(dict.fromkeys(bsym.outputs, node))
+        self.add_values(list(nodes.values()))
         return list(nodes.values())
+
+    def source(self, tensor: TensorProxy) -> tuple[TensorProxy, TensorProxy]:
+        """The tensor that it is a view of, and the smallest view on the way there."""
+        base: Any = tensor
+        while base in self.views:
+            base = self.views[base].inputs[0]
+            tensor = base if base.nbytes() <= tensor.nbytes() else tensor
+        return base, tensor
+
+    def add_values(self, nodes: list[Node]) -> None:
+        changed = {s for node in nodes for s in self.aliases.written_by(node.bsym)}
+        held = self.aliases.storages((*self.trace.inputs, *self.trace.outputs))
+        values: dict[Hashable, Value] = {}
+
+        def define(tensor: TensorProxy, maker: Node | None) -> Value:
+            storage = self.aliases.storage(tensor)
+            is_stored = storage in held or maker is None or maker.kind is None
+            value = Value(tensor.nbytes(), maker, is_stored, storage in held, storage in changed)
+            return values.setdefault(tensor, value)
+
+        for node in nodes:
+            for tensor in (p for p in node.bsym.inputs if isinstance(p, TensorProxy)):
+                base, part = self.source(tensor)
+                value = values.get(base) or define(base, None)
+                if value.maker is not None and value.maker.kind is not None:
+                    value.is_stored |= not node.needs[value.maker]
+                elif part is not base:
+                    piece = replace(value, nbytes=part.nbytes(), slice_of=value, readers=[])
+                    value = values.setdefault((base, part.meta), piece)
+                if value not in node.sources:
+                    value.readers.append(node)
+                node.sources[value] = min(value.nbytes, node.sources.get(value, 0) + part.nbytes())
+            node.results = [
+                define(p, node) for p in node.bsym.outputs if isinstance(p, TensorProxy)
+            ]
 
     def with_views(
         self, statements: Iterable[BoundSymbol], wanted: Callable[[BoundSymbol], bool]
@@ -86,8 +126,9 @@ class _Partition:
 
         return dependencies_first(statements, views_for) if self.views else list(statements)
 
-    def region(self, members: list[BoundSymbol]) -> Region:
-        """Its outputs are filled in once it is known what the others need."""
+    def region(self, nodes: list[Node], copies: set[Node]) -> Region:
+        """Its outputs are all that it can give, until it is known what the others need."""
+        members = [node.bsym for node in nodes]
         executor = str(members[0].executor)
         statements = self.with_views(members, lambda view: self.absorbs(executor, view))
         defined = {p for bsym in statements for p in bsym.outputs}
@@ -104,13 +145,16 @@ class _Partition:
             if isinstance(p, TensorProxy):
                 by_storage.setdefault(self.aliases.storage(p), []).append(p)
         shared = tuple(tuple(group) for group in by_storage.values() if len(group) > 1)
-        return Region(
-            executor, Trace("region", tuple(inputs), tuple(statements), (), shared_inputs=shared)
-        )
+        own = tuple(p for node in nodes if node not in copies for p in node.bsym.outputs)
+        trace = Trace("region", tuple(inputs), tuple(statements), own, shared_inputs=shared)
+        return Region(executor, trace)
 
     def cut(self, group: list[Node]) -> list[list[Node]]:
         if len(group) <= pieces.MAX_WHOLE or group[0].bsym.executor not in self.in_pieces:
             return [group]
+        return cut_between_chains(group, self.cut_chain)
+
+    def cut_chain(self, group: list[Node]) -> list[list[Node]]:
         positions = {node: i for i, node in enumerate(group)}
         steps = [
             pieces.Step(
@@ -138,7 +182,12 @@ class _Partition:
             return sorted(found - {node}, key=lambda n: n.position)
 
         order = dependencies_first((n for n in nodes if leader.get(n, n) is n), needs)
-        steps = [self.region([n.bsym for n in groups[n]]) if n in groups else n.bsym for n in order]
+        members = dict(zip(groups, with_repeats(nodes, list(groups.values()))))
+        steps = [
+            self.region(*members[n]) if n in groups else n.bsym
+            for n in order
+            if n not in groups or members[n].nodes
+        ]
         return self.connected(steps)
 
     def connected(self, steps: list[BoundSymbol | Region]) -> list[BoundSymbol | Region]:
@@ -162,8 +211,7 @@ class _Partition:
         provide(self.trace.outputs)
         for i, step in enumerate(result):
             if isinstance(step, Region):
-                made = (p for bsym in step.trace.bound_symbols for p in bsym.outputs)
-                outputs = tuple(p for p in made if p in used and p not in self.views)
+                outputs = tuple(p for p in step.trace.output if p in used)
                 result[i] = step._replace(trace=step.trace.replace(output=outputs))
         return result
 
