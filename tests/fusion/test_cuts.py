@@ -46,6 +46,16 @@ def test_work_moves_next_to_another_reader_of_its_input(x):
     assert run(fn, x, x.clone()) == [["cos"], ["add", "sum", "amax"]]
 
 
+def test_work_doesnt_pass_a_user_that_has_moved(x):
+    def fn(a, b, c):
+        # The first sum would like to join `+ b`, but the second has already joined `+ a`.
+        sums = (a * b.sum(1)).sum(1)
+        return (c @ c + a) @ c + b, sums
+
+    regions = run(fn, x, x + 1, x + 2)
+    assert regions == [["sum", "mul", "sum", "add"], ["add"]]
+
+
 def test_a_tie_stays(x):
     def fn(a):
         c = a.cos()

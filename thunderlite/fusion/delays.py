@@ -83,7 +83,7 @@ class _Delayer:
 
     def targets(self, members: list[Node], latest: dict[Node, int]) -> list[int]:
         """A move gains only next to another reader of what is moved, or of what that reads."""
-        found = set()
+        found: set[int] = set()
         for node in members:
             for value in (*node.sources, *node.results):
                 levels = self.read_at[value, node.kind]
