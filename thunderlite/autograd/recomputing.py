@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from thunderlite.autograd.flow import tensors_among
-from thunderlite.autograd.replay import Derivative
 from thunderlite.ir import (
     BoundSymbol,
-    Level,
     Proxy,
-    Symbol,
     Tag,
     TensorProxy,
     Trace,
+    function_symbol,
     trace_pass,
     trees,
 )
 from thunderlite.ir.aliases import dependencies_first
+
+if TYPE_CHECKING:
+    from thunderlite.autograd.replay import Derivative
 
 
 def take(box: list[Any]) -> list[Any]:
@@ -28,7 +29,7 @@ def take(box: list[Any]) -> list[Any]:
     return items
 
 
-_TAKE = Symbol("take", take, Level.PYTHON, frozenset({Tag.DONT_DCE}), path=f"{__name__}.take")
+_TAKE = function_symbol(take, Tag.DONT_DCE)
 
 
 def without_autocast(trace: Trace) -> Trace:
@@ -61,6 +62,7 @@ class Recomputation:
         """
         self._values, self._first, self._recipes = values, first, recipes
         wanted = free_tensors(first, values.values())
+        # Not `free_tensors`: a step may define a saved tensor beside the one that it runs for.
         used = (*(p for step in self._steps_for(wanted) for p in step.inputs), *wanted)
         self._saved = tuple({p: None for p in tensors_among(used) if p not in recipes})
         self.positions = [saved[p] for p in self._saved]

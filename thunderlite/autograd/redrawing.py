@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,14 +9,13 @@ import torch
 from thunderlite.autograd.flow import tensors_among
 from thunderlite.ir import (
     BoundSymbol,
-    Level,
     Opaque,
     Proxy,
-    Symbol,
     Tag,
     TensorMeta,
     TensorProxy,
     Trace,
+    function_symbol,
     marks,
 )
 from thunderlite.ops.operators import default_generator
@@ -42,13 +40,8 @@ def filled(fill: Any, shape: Any, strides: Any, dtype: Any, device: Any, /, *arg
     return fill(torch.empty_strided(shape, strides, dtype=dtype, device=device), *args)
 
 
-def _symbol(fn: Callable[..., Any], *tags: Tag) -> Symbol:
-    path = f"{__name__}.{fn.__name__}"
-    return Symbol(fn.__name__, fn, Level.PYTHON, frozenset(tags), path=path)
-
-
-_STATE, _FILLED = _symbol(generator_state, Tag.EFFECT), _symbol(filled, Tag.RANDOM)
-REDRAW = _symbol(redraw)
+_STATE, _FILLED = function_symbol(generator_state, Tag.EFFECT), function_symbol(filled, Tag.RANDOM)
+REDRAW = function_symbol(redraw)
 
 
 def with_generator_states(trace: Trace) -> tuple[Trace, dict[BoundSymbol, BoundSymbol]]:

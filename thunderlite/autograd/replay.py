@@ -15,6 +15,7 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.autograd.flow import Flow, tensors_among
 from thunderlite.autograd.numbers import Numbers
+from thunderlite.autograd.recomputing import free_tensors
 from thunderlite.autograd.recorder import Recorder, StandIn, Untraceable, in_trace
 from thunderlite.ir import (
     BoundSymbol,
@@ -277,7 +278,6 @@ class Replay:
 def _backward(empty: Trace, replay: Replay, roots: list[Any], differentiable: bool) -> Trace:
     statements, output = replay.gradients(roots, empty.inputs, differentiable)
     trace = dce(empty.replace(bound_symbols=statements, output=output))
-    known = {*trace.inputs, *(p for op in trace.bound_symbols for p in op.outputs)}
-    used = (*(p for op in trace.bound_symbols for p in op.inputs), *trace.outputs)
-    needed = {p: None for p in tensors_among(used) if p not in known}
+    given = set(trace.inputs)
+    needed = [p for p in free_tensors(trace.bound_symbols, trace.outputs) if p not in given]
     return trace.replace(inputs=(*needed, *trace.inputs))

@@ -5,7 +5,16 @@ from thunderlite.ir.bindings import objects_of
 from thunderlite.ir.contexts import keeping_modes
 from thunderlite.ir.proxies import Namer, NumberProxy, Opaque, Proxy, TensorMeta, TensorProxy
 from thunderlite.ir.sizes import Size, SizeSymbol
-from thunderlite.ir.symbols import DEL, BoundSymbol, Level, SourceLine, Symbol, Tag, python_symbol
+from thunderlite.ir.symbols import (
+    DEL,
+    BoundSymbol,
+    Level,
+    SourceLine,
+    Symbol,
+    Tag,
+    function_symbol,
+    python_symbol,
+)
 from thunderlite.ir.trace import Modes, Provenance, Trace, trace_pass
 from thunderlite.ir.verifier import InvalidTrace, verify
 
@@ -29,6 +38,7 @@ __all__ = [
     "TensorMeta",
     "TensorProxy",
     "Trace",
+    "function_symbol",
     "keeping_modes",
     "objects_of",
     "order_constraints",

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from thunderlite.ir.symbols import Level, Symbol, Tag
+from thunderlite.ir.symbols import Tag, function_symbol
 
 
 def checkpoint(region: int | None) -> None:
@@ -34,11 +34,7 @@ def custom_function(*call: Any) -> Any:
     """From here on, the outputs' gradients go to the class's `backward`. Stands for its `ctx`."""
 
 
-def _mark(fn: Callable[..., Any], tag: Tag) -> Symbol:
-    return Symbol(fn.__name__, fn, Level.PYTHON, frozenset({tag}), path=f"{__name__}.{fn.__name__}")
-
-
-CHECKPOINT = _mark(checkpoint, Tag.DONT_DCE)
-RESERVE_HOOK = _mark(reserve_hook, Tag.EFFECT)
-CUSTOM_FUNCTION = _mark(custom_function, Tag.EFFECT)
+CHECKPOINT = function_symbol(checkpoint, Tag.DONT_DCE)
+RESERVE_HOOK = function_symbol(reserve_hook, Tag.EFFECT)
+CUSTOM_FUNCTION = function_symbol(custom_function, Tag.EFFECT)
 ALL = frozenset({CHECKPOINT, RESERVE_HOOK, CUSTOM_FUNCTION})

@@ -47,6 +47,16 @@ class TensorMeta(NamedTuple):
             step = sizes.plain(step * size)
         return True
 
+    def dense(self) -> TensorMeta:
+        """That of a new tensor like it: with its strides if they are dense, else contiguous."""
+        if self.is_dense():
+            return TensorMeta(self.shape, self.strides, self.dtype, self.device)
+        return TensorMeta.contiguous(self.shape, self.dtype, self.device)
+
+    def memory_order(self) -> tuple[int, ...]:
+        """Its dimensions, from the outermost in memory."""
+        return tuple(sorted(range(len(self.shape)), key=lambda d: -sizes.hint(self.strides[d])))
+
     def may_overlap_itself(self) -> bool:
         """Whether two elements may be at one address, as after `expand` or `unfold`."""
         spans = ((step, size) for step, size in zip(self.strides, self.shape) if size != 1)

@@ -190,4 +190,9 @@ def python_symbol(name: str, template: str, *tags: Tag) -> Symbol:
     return Symbol(name, level=Level.PYTHON, template=template, tags=frozenset(tags))
 
 
+def function_symbol(fn: Callable[..., Any], *tags: Tag, level: Level = Level.PYTHON) -> Symbol:
+    """A step that calls a function from the top level of a module."""
+    return Symbol(fn.__name__, fn, level, frozenset(tags), path=f"{fn.__module__}.{fn.__name__}")
+
+
 DEL = Symbol("del", level=Level.PYTHON, template="del {all}", tags=frozenset({Tag.DONT_DCE}))

@@ -30,6 +30,12 @@ def zeros_like(meta: TensorMeta) -> torch.Tensor:
     return torch.zeros(extent, dtype=meta.dtype, device=meta.device).as_strided(shape, strides)
 
 
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """`tensor`, dense, and with these dimensions from the outermost in memory."""
+    dense = tensor.permute(list(order)).contiguous()
+    return dense.permute([order.index(d) for d in range(tensor.ndim)])
+
+
 def _is_standard(meta: TensorMeta) -> bool:
     return meta.strides == sizes.contiguous_strides(meta.shape)
 

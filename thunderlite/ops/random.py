@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from thunderlite.ir import Level, Size, Symbol, Tag
+from thunderlite.ir import Level, Size, Symbol, Tag, function_symbol
 from thunderlite.ops import dtypes, prims
 from thunderlite.ops.builder import Value
+from thunderlite.ops.layouts import in_order
 from thunderlite.ops.lowering import RULES
 
 Shape = Sequence[Size]
@@ -43,10 +44,7 @@ def _unit(seed: Any, stream: int, shape: Shape, order: Sequence[int], dtype: tor
 
 
 def _finished(x: Any, order: Sequence[int], dtype: torch.dtype) -> Any:
-    if isinstance(x, Value):
-        return x
-    dense = x.to(dtype).permute(list(order)).contiguous()
-    return dense.permute([order.index(d) for d in range(x.ndim)])
+    return x if isinstance(x, Value) else in_order(x.to(dtype), order)
 
 
 def seeded_bernoulli(
@@ -91,18 +89,13 @@ def dropout(x: Any, mask: Any, scale: float, order: Sequence[int]) -> Any:
     return _finished(x.to(wide) * mask.to(wide) * scale, order, x.dtype)
 
 
-def _operator(fn: Callable[..., Any], *tags: Tag) -> Symbol:
-    name = fn.__name__
-    return Symbol(name, fn, Level.OPERATOR, frozenset(tags), path=f"{__name__}.{name}")
-
-
 def _lowered_operator(fn: Callable[..., Any]) -> Symbol:
-    symbol = _operator(fn)
+    symbol = function_symbol(fn, level=Level.OPERATOR)
     RULES[str(symbol.path)] = lambda b, *args: fn(*args)
     return symbol
 
 
-DRAW_SEEDS = _operator(draw_seeds, Tag.RANDOM)
+DRAW_SEEDS = function_symbol(draw_seeds, Tag.RANDOM, level=Level.OPERATOR)
 BERNOULLI = _lowered_operator(seeded_bernoulli)
 UNIFORM = _lowered_operator(seeded_uniform)
 NORMAL = _lowered_operator(seeded_normal)

@@ -19,7 +19,6 @@ from thunderlite.ir import (
     Namer,
     Proxy,
     Tag,
-    TensorMeta,
     TensorProxy,
     Trace,
     trace_pass,
@@ -51,9 +50,7 @@ def pure_steps(op: BoundSymbol, namer: Namer) -> list[BoundSymbol] | None:
     if (pure := _pure_variant(fn)) is None:
         return None
     kwargs = {k: v for k, v in op.kwargs.items() if k not in op.sym.written}
-    meta = target.meta._replace(offset=0)
-    if not meta.is_dense():
-        meta = TensorMeta.contiguous(meta.shape, meta.dtype, meta.device)
+    meta = target.meta.dense()
     dtype = metadata.result_dtype(pure, args, kwargs)
     value = TensorProxy(namer.numbered(), meta._replace(dtype=dtype))
     steps = [bind_operator(pure, *args, output=value, **kwargs)]

@@ -21,7 +21,6 @@ from thunderlite.ir import (
     TensorMeta,
     TensorProxy,
     Trace,
-    sizes,
     trace_pass,
     trees,
 )
@@ -106,16 +105,16 @@ class _Seeder:
         assert isinstance(result, TensorProxy)
         if (distribution := _distribution(name, given, result)) is None:
             return None
-        value = op.outputs[-1] if not op.writes else self.fresh(_dense(result.meta))
+        value = op.outputs[-1] if not op.writes else self.fresh(result.meta.dense())
         assert isinstance(value, TensorProxy)
         if not value.meta.is_dense() or not (op.writes or result.meta.is_dense()):
             return None
         seed = self.fresh(TensorMeta((), (), torch.int64, value.device), "seed")
-        order = _order(value)
+        order = value.meta.memory_order()
         symbol, parameters = distribution
         steps = [symbol.bind(seed, *parameters, value.shape, order, value.dtype, output=value)]
         if name == "native_dropout":
-            args = op.args[0], value, 1 / parameters[0], _order(result)
+            args = op.args[0], value, 1 / parameters[0], result.meta.memory_order()
             steps.append(random.DROPOUT.bind(*args, output=result))
         steps = [s.replace(source=op.source, grad_enabled=op.grad_enabled) for s in steps]
         return _Rewrite(seed, steps) if all(map(self.is_fused, steps)) else None
@@ -156,16 +155,6 @@ class _Seeder:
         else:
             copy = bind_operator(aten.copy_.default, target, value, output=target)
             self.statements.append(copy.replace(source=op.source, grad_enabled=op.grad_enabled))
-
-
-def _order(t: TensorProxy) -> tuple[int, ...]:
-    return tuple(sorted(range(t.ndim), key=lambda d: -sizes.hint(t.strides[d])))
-
-
-def _dense(meta: TensorMeta) -> TensorMeta:
-    if meta.is_dense():
-        return meta._replace(offset=0)
-    return TensorMeta.contiguous(meta.shape, meta.dtype, meta.device)
 
 
 @trace_pass("Seed random operators")
