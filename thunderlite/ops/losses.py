@@ -17,6 +17,8 @@ from thunderlite.ops.pointwise import operand
 from thunderlite.ops.shapes import positions, resized
 
 _NONE, _MEAN, _SUM = range(3)
+# Up to this many terms, the launch is all that a loss costs, in any dtype and on any card.
+_FEW_TERMS = 1 << 12
 
 
 def _total(x: Value) -> Value:
@@ -133,7 +135,7 @@ _of_difference("smooth_l1_loss", _smooth_l1, lambda error, beta: _huber_slope(er
 
 
 def _weighted(b: Builder, x: Value, weight: Value | None) -> Value:
-    return x if weight is None else x * _operands(b, weight)[0].expand(x.shape)
+    return x if weight is None else x * _operands(b, weight)[0].to(x.dtype).expand(x.shape)
 
 
 @lowers("binary_cross_entropy")
@@ -172,8 +174,13 @@ def binary_cross_entropy_with_logits(
 ) -> Value:
     require(x.shape == target.shape)
     x, target = _operands(b, x, target)
+    # The steps are eager's. But weights of both signs make the terms cancel, which leaves their
+    # rounding and the order of the sum. Where float64 is free, it removes both.
+    count = sizes.numel(x.shape)
+    if weight is not None and reduction != _NONE and type(count) is int and count <= _FEW_TERMS:
+        x, target = x.to(torch.float64), target.to(torch.float64)
     likelihood = log_sigmoid(x)
     if positive_weight is not None:
-        extra = _operands(b, positive_weight)[0].expand(x.shape) - 1
+        extra = _operands(b, positive_weight)[0].to(x.dtype).expand(x.shape) - 1
         likelihood = likelihood * (extra * target + 1)
     return _reduced(_weighted(b, (1 - target) * x - likelihood, weight), reduction)
