@@ -30,10 +30,11 @@ OTHER_NAMES = {
     *("linalg.vector_norm", "to", "bool", "byte", "char", "half", "bfloat16", "long", "double"),
     *("ops.aten._safe_softmax.default", "nn.functional.prelu", "nn.functional.group_norm"),
     *("nn.functional.batch_norm", "nn.functional.layer_norm", "reshape", "chunk"),
+    *("special.entr", "special.xlog1py", "nn.functional.interpolate", "nn.functional.pad"),
 }
 LOWERED = {path.split(".")[3] for path in RULES}
 # OpInfos that have a lowering's name, but dispatch something else or have only complex samples.
-OTHER_VARIANTS = ("decimals", "complex", "without_cudnn")
+OTHER_VARIANTS = ("decimals", "complex", "without_cudnn", "circular")
 INFOS = [
     info
     for info in op_db

@@ -120,3 +120,78 @@ def test_scatters_compile():
         x = empty(9, dtype=dtype)
         kernels += sources(lambda x, i: x.index_add(0, i, x[:1].expand(70)), x, ids)[1:2]
     assert_all_compile(kernels)
+
+
+REPLACING = {
+    "scatter": lambda x, i, v: x.scatter(0, i[:, None].expand(3, 6), v * 2),
+    "index_copy": lambda x, i, v: x.index_copy(1, i, v.t() + 1),
+    "index_put": lambda x, i, v: x.index_put((i - 6,), v),
+    "index_put of elements": lambda x, i, v: x.index_put((i[:, None], -1 - i), v[:, :3]),
+}
+FILLING = {
+    "index_fill": lambda x, i, v: x.index_fill(1, i.repeat(2) - 6, 4),
+    "index_fill with a tensor": lambda x, i, v: x.index_fill(0, i, v.amax()),
+    "index_put of one value": lambda x, i, v: x.index_put((i.repeat(2),), v[0, 0]),
+    "index_copy of one row": lambda x, i, v: x.index_copy(0, i[:1], v[:1]),
+    "mask": lambda x, i, v: x.index_put((x > 0,), v[0, 0]),
+    "mask of rows": lambda x, i, v: x.index_put((x[0] > 0,), v[:1]),
+    "mask of columns": lambda x, i, v: aten.index_put(x, [None, x[0] > 0], v[:1, :1]),
+}
+
+
+def operands(device, dtype=torch.float32):
+    x, v = (torch.randint(-9, 9, (rows, 6), device=device).to(dtype) for rows in (6, 3))
+    return x, torch.tensor([5, 0, 2], device=device), v
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("name", REPLACING | FILLING)
+def test_scatters_that_replace(name, dtype, device):
+    check((REPLACING | FILLING)[name], *operands(device, dtype), exact=True)
+
+
+def test_one_of_the_values_for_an_element_wins(device):
+    v, i = torch.arange(1.0, 301, device=device), torch.arange(300, device=device) % 3
+    jitted = jit(lambda i, v: v.new_zeros(4).index_put((i,), v), executors=["triton"])
+    *hit, missed = jitted(i, v).tolist()
+    assert [value in v[i == at] for at, value in enumerate(hit)] == [True] * 3 and missed == 0
+    assert not left_to_torch(jitted)
+
+
+@pytest.mark.parametrize("name", REPLACING | FILLING)
+def test_deterministic_mode_leaves_clashing_values_to_pytorch(name, device):
+    fn, args = (REPLACING | FILLING)[name], operands(device)
+    jitted = jit(fn, executors=["triton"])
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert torch.equal(jitted(*args), fn(*args))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert bool(left_to_torch(jitted)) == (name in REPLACING)
+
+
+def test_values_that_follow_a_masks_count_stay_in_pytorch(device):
+    x, _, v = operands(device)
+    mask = torch.arange(6, device=device) % 2 == 0
+    check(lambda x, m, v: x.index_put((m,), v) + 1, x, mask, v, left=["index_put"], exact=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a device assert ends the process")
+@pytest.mark.parametrize(
+    "fn, bad",
+    [
+        (lambda x, i: x.index_copy(0, i, x[:2]), [-1, 4]),
+        (lambda x, i: x.scatter(0, i, x), [-1, 4]),
+        (lambda x, i: x.index_fill(0, i, 1), [-5, 4]),
+        (lambda x, i: x.index_put((i,), x[:2]), [-5, 4]),
+        (lambda x, i: x.take(i), [-5, 4]),
+    ],
+)
+def test_indices_of_replacing_scatters_are_checked(fn, bad):
+    x, jitted = torch.randn(4), jit(fn, executors=["triton"])
+    jitted(x, torch.tensor([0, 1]))
+    assert not left_to_torch(jitted)
+    for index in bad:
+        for run in (fn, jitted):
+            with pytest.raises((IndexError, RuntimeError)):
+                run(x, torch.tensor([0, index]))

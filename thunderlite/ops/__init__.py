@@ -9,6 +9,7 @@ from thunderlite.ops import (  # noqa: F401 (importing a family registers its lo
     losses,
     norm_gradients,
     norms,
+    padding,
     pointwise,
     pooling,
     prims,
@@ -17,6 +18,7 @@ from thunderlite.ops import (  # noqa: F401 (importing a family registers its lo
     scatters,
     shapes,
     slice_writes,
+    upsampling,
 )
 from thunderlite.ops.builder import Builder, Prim, Unsupported, Value
 from thunderlite.ops.lowering import has_lowering, lower, lowers

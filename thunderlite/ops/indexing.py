@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from thunderlite.ir import Size, sizes
 from thunderlite.ops import prims
 from thunderlite.ops.builder import Builder, Value, broadcast_shapes, require
 from thunderlite.ops.lowering import lowers
@@ -17,6 +18,11 @@ def _positions(b: Builder, x: Value, indices: Value) -> Value:
     require(0 not in x.shape and 0 not in b.output.shape)
     require(indices.dtype in (torch.int32, torch.int64))
     return indices.to(torch.int64)
+
+
+def from_front(indices: Value, size: Size) -> Value:
+    """For the operators in which a negative index counts from the end."""
+    return prims.where(indices < 0, indices + size, indices)
 
 
 def take(x: Value, dims: Sequence[int], indices: list[Value], place: int) -> Value:
@@ -49,11 +55,17 @@ def gather(b: Builder, x: Value, dim: int, indices: Value, sparse_grad: bool = F
     return prims.gather(x, dim, indices).reshape(b.output.shape)
 
 
-@lowers("index.Tensor")
+@lowers("take.default")
+def take_flat(b: Builder, x: Value, indices: Value) -> Value:
+    require(indices.dtype == torch.int64)
+    return index(b, x.reshape([sizes.numel(x.shape)]), [indices])
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
 def index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
     given = {d: _positions(b, x, i) for d, i in enumerate(indices) if i is not None}
     require(given)
     shape, dims = broadcast_shapes([i.shape for i in given.values()]), list(given)
-    wrapped = [prims.where(i < 0, i + x.shape[d], i).expand(shape) for d, i in given.items()]
+    wrapped = [from_front(i, x.shape[d]).expand(shape) for d, i in given.items()]
     adjacent = dims[-1] - dims[0] == len(dims) - 1
     return take(x, dims, wrapped, dims[0] if adjacent else 0)

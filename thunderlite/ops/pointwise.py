@@ -257,6 +257,56 @@ def logaddexp(x: Value, y: Value) -> Value:
     return prims.where(x.eq(y) & prims.abs(x).eq(math.inf), x, total)
 
 
+@pointwise("logaddexp2")
+def logaddexp2(x: Value, y: Value) -> Value:
+    total = prims.maximum(x, y) + prims.log1p(prims.exp2(-prims.abs(x - y))) * (1 / math.log(2))
+    return prims.where(x.eq(y) & prims.abs(x).eq(math.inf), x, total)
+
+
+@pointwise("special_xlog1py")
+def xlog1py(x: Value, y: Value) -> Value:
+    return prims.where(x.eq(0) & y.eq(y), 0, x * prims.log1p(y))
+
+
+@pointwise("special_entr")
+def entropy(x: Value) -> Value:
+    return prims.where(x < 0, -math.inf, prims.where(x.eq(0), 0, -x * prims.log(x)))
+
+
+@pointwise("sinc")
+def sinc(x: Value) -> Value:
+    angle = x * math.pi
+    return prims.where(x.eq(0), 1, prims.sin(angle) / angle)
+
+
+@pointwise("heaviside", accepts=dtypes.ALL)
+def heaviside(x: Value, at_zero: Value) -> Value:
+    return prims.where(x.eq(0), at_zero, (x > 0).to(x.dtype))
+
+
+def _logit_limits(b: Builder, eps: Any) -> tuple[Value, Value]:
+    # With 16 bits, the devices round the limits differently.
+    require(type(eps) is float and 0 <= eps <= 0.5 and b.output.dtype not in dtypes.HALVES)
+    low = b.full((), eps, b.output.dtype)
+    return low, 1 - low
+
+
+@lowers("logit")
+def logit(b: Builder, x: Value, eps: Any = None) -> Value:
+    x = operand(b, x, b.output.dtype)
+    if eps is not None:
+        x = clamp(x, *_logit_limits(b, eps))
+    return prims.log(x / (1 - x))
+
+
+@lowers("logit_backward")
+def logit_backward(b: Builder, grad: Value, x: Value, eps: Any = None) -> Value:
+    grad, x = (operand(b, t, b.output.dtype) for t in (grad, x))
+    low, high = (0, 1) if eps is None else _logit_limits(b, eps)
+    outside = math.nan if eps is None else 0
+    return prims.where((x < low) | (x > high), outside, grad / (x * (1 - x)))
+
+
 @lowers("nan_to_num")
 def nan_to_num(b: Builder, x: Value, nan: Any = None, high: Any = None, low: Any = None) -> Value:
     if not x.dtype.is_floating_point:

@@ -71,6 +71,18 @@ def _sum(b: Builder, x: Value, dims: Dims) -> Value:
     return prims.sum(widened(x.to(b.output.dtype)), dims)
 
 
+@_reduction("nansum.default")
+def _nansum(b: Builder, x: Value, dims: Dims) -> Value:
+    require(x.dtype.is_floating_point and b.output.dtype.is_floating_point)
+    x = widened(x.to(b.output.dtype))
+    return prims.sum(prims.where(x.ne(x), 0, x), dims)
+
+
+@_reduction("count_nonzero")
+def _count_nonzero(b: Builder, x: Value, dims: Dims) -> Value:
+    return prims.sum(x.to(torch.bool).to(torch.int64), dims)
+
+
 @_reduction("prod.default", "prod.dim_int")
 def _prod(b: Builder, x: Value, dims: Dims) -> Value:
     require(b.output.dtype != torch.bool)
@@ -93,6 +105,11 @@ def _amax(b: Builder, x: Value, dims: Dims) -> Value:
 @_reduction("amin", "min.default")
 def _amin(b: Builder, x: Value, dims: Dims) -> Value:
     return prims.amin(_nonempty(x, dims), dims)
+
+
+@_reduction("aminmax.default")
+def _aminmax(b: Builder, x: Value, dims: Dims) -> tuple[Value, Value]:
+    return _amin(b, x, dims), _amax(b, x, dims)
 
 
 def _extreme(b: Builder, prim: Callable[..., Value], x: Value, dims: Dims) -> tuple[Value, Value]:
@@ -164,6 +181,36 @@ def vector_norm(
     else:
         norm = prims.pow(prims.sum(prims.pow(prims.abs(x), order), dims), 1 / order)
     return _shaped(b, norm)
+
+
+def _all_but(x: Value, dim: int) -> Dims:
+    # Eager's kernels know only these two.
+    require(x.dtype.is_floating_point and x.ndim > 0 and dim in (0, x.ndim - 1))
+    return tuple(d for d in range(x.ndim) if d != dim)
+
+
+def _per_slice(x: Value, dim: int, each: Value) -> Value:
+    require(sizes.numel(each.shape) == x.shape[dim])
+    return widened(each).reshape([n if d == dim else 1 for d, n in enumerate(x.shape)])
+
+
+@lowers("_weight_norm_interface.default")
+def weight_norm(b: Builder, x: Value, gain: Value, dim: int = 0) -> Any:
+    dims, wide = _all_but(x, dim), widened(x)
+    require(gain.dtype == x.dtype)
+    norm = prims.sqrt(prims.sum(wide * wide, dims))
+    return _shaped(b, (_per_slice(x, dim, gain) * wide * (1 / norm), norm))
+
+
+@lowers("_weight_norm_interface_backward")
+def weight_norm_backward(
+    b: Builder, grad: Value, x: Value, gain: Value, norm: Value, dim: int
+) -> Any:
+    require(grad.dtype == x.dtype == gain.dtype and grad.shape == x.shape)
+    dims, x, grad = _all_but(x, dim), widened(x), widened(grad)
+    inverse, along = 1 / _per_slice(x, dim, norm), prims.sum(grad * x, dims)
+    across = inverse * grad - inverse * inverse * inverse * x * along
+    return _shaped(b, (_per_slice(x, dim, gain) * across, along * inverse))
 
 
 @_reduction("logsumexp.default")

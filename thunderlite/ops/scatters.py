@@ -11,9 +11,11 @@ import torch
 from thunderlite.ir import Size, sizes
 from thunderlite.ops import dtypes, prims
 from thunderlite.ops.builder import Builder, Value, broadcast_shapes, require
+from thunderlite.ops.indexing import from_front
 from thunderlite.ops.lowering import lowers
 from thunderlite.ops.pointwise import operand
 from thunderlite.ops.reductions import widened
+from thunderlite.ops.shapes import resized
 
 # About what a GPU moves in the time of the launches that PyTorch's kernels need besides ours.
 _LAUNCH_BYTES = 8 << 20
@@ -41,9 +43,14 @@ def _scatter(b: Builder, x: Value, places: list[Value | int], values: Value, add
     return prims.scatter(x, places, values, adds)
 
 
+def _require_any_winner() -> None:
+    """Of several values for one element, any may win, as on CUDA. Deterministic mode forbids it."""
+    require(not torch.are_deterministic_algorithms_enabled())
+
+
 def _along(b: Builder, x: Value, dim: int, indices: Value, values: Value, adds: bool) -> Value:
     """`values` and `x` have the same dimensions, and `indices` broadcasts to `values`."""
-    if values.shape != (*x.shape[:dim], 1, *x.shape[dim + 1 :]):
+    if values.shape != resized(x, dim, 1):
         places = [indices if d == dim else d for d in range(x.ndim)]
         return _scatter(b, x, places, values, adds)
     # One element a row, as in a one-hot code, is pointwise work. Looking an index up checks it.
@@ -69,17 +76,52 @@ def embedding_backward(
     return _scatter(b, table, [indices, grad.ndim - 1], grad, adds=True)
 
 
+def _whole_slices(x: Value, dim: int, indices: Value) -> tuple[Value, tuple[Size, ...]]:
+    """A list of indices, laid along `dim`, and the shape of the slices that it picks."""
+    require(x.ndim > 0 and indices.ndim <= 1)
+    count = sizes.numel(indices.shape)
+    laid = _positions(x, indices).reshape([count if d == dim else 1 for d in range(x.ndim)])
+    return laid, resized(x, dim, count)
+
+
+def _one_value(b: Builder, x: Value, value: Any) -> Value:
+    """Eager refuses a value out of range, which for a tensor of another dtype shows too late."""
+    if isinstance(value, Value):
+        require(value.ndim == 0 and value.dtype == x.dtype)
+    require(dtypes.fits(value, x.dtype))
+    return b.tensor(value, x.dtype)
+
+
+@lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(b: Builder, x: Value, dim: int, indices: Value, value: Any) -> Value:
+    require(indices.dtype == torch.int64)
+    dim = x.axis(dim)
+    indices, shape = _whole_slices(x, dim, indices)
+    values = _one_value(b, x, value).expand(shape)
+    return _along(b, x, dim, from_front(indices, x.shape[dim]), values, adds=False)
+
+
+@lowers("index_copy.default")
+def index_copy(b: Builder, x: Value, dim: int, indices: Value, source: Value) -> Value:
+    require(indices.dtype == torch.int64)
+    dim = x.axis(dim)
+    indices, shape = _whole_slices(x, dim, indices)
+    require(source.shape == shape and source.dtype == x.dtype)
+    if shape[dim] != 1:
+        _require_any_winner()
+    return _along(b, x, dim, indices, source, adds=False)
+
+
 @lowers("index_add.default")
 def index_add(
     b: Builder, x: Value, dim: int, indices: Value, source: Value, alpha: Any = 1
 ) -> Value:
-    require(x.ndim == source.ndim > 0 and indices.ndim <= 1 and source.dtype == x.dtype)
-    dim, count = x.axis(dim), sizes.numel(indices.shape)
-    require(source.shape == (*x.shape[:dim], count, *x.shape[dim + 1 :]))
+    dim = x.axis(dim)
+    indices, shape = _whole_slices(x, dim, indices)
+    require(source.shape == shape and source.dtype == x.dtype)
     if not (type(alpha) is int and alpha == 1):
         require(x.dtype.is_floating_point or dtypes.number_type(alpha) is int)
         source = (operand(b, source, x.dtype) * operand(b, alpha, x.dtype)).to(x.dtype)
-    indices = _positions(x, indices).reshape([count if d == dim else 1 for d in range(x.ndim)])
     return _along(b, x, dim, indices, source, adds=True)
 
 
@@ -99,8 +141,8 @@ def _by_element(b: Builder, x: Value, dim: int, indices: Value, source: Any, add
         for d, size in enumerate(indices.shape):
             require(_fits(size, values.shape[d]))
             values = values if size == values.shape[d] else prims.slice(values, d, 0, size, 1)
-        # Of several values for one element, the last wins on some devices.
-        require(adds or indices.shape[dim] == 1)
+        if not adds and indices.shape[dim] != 1:
+            _require_any_winner()
     else:
         require(dtypes.fits(source, x.dtype))
         values = b.full(indices.shape, source, x.dtype)
@@ -111,13 +153,29 @@ lowers("scatter_add.default")(functools.partial(_by_element, adds=True))
 lowers("scatter.src", "scatter.value")(functools.partial(_by_element, adds=False))
 
 
-@lowers("index_put.default")
+def _put_where(x: Value, indices: Sequence[Value | None], values: Value, adds: bool) -> Value:
+    """Under a mask, values that are the same for all that it picks need no count of those."""
+    (start, mask), *others = [(d, i) for d, i in enumerate(indices) if i is not None]
+    require(not (others or adds) and mask.ndim > 0)
+    require(mask.shape == x.shape[start : start + mask.ndim])
+    after = x.ndim - start - mask.ndim
+    kept = values.shape[max(values.ndim - after, 0) :]
+    require(values.ndim <= start + 1 + after and sizes.numel(kept) == sizes.numel(values.shape))
+    picked = mask.reshape((*mask.shape, *[1] * after))
+    return prims.where(picked, values.reshape(kept).expand(x.shape), x)
+
+
+@lowers("index_put.default", "_unsafe_index_put.default")
 def index_put(
     b: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
 ) -> Value:
-    # Without `accumulate`, the last of equal indices wins on some devices.
+    require(len(indices) <= x.ndim and values.dtype == x.dtype)
+    if any(i is not None and i.dtype == torch.bool for i in indices):
+        return _put_where(x, indices, values, accumulate)
     given = {d: _positions(x, i) for d, i in enumerate(indices) if i is not None}
-    require(accumulate and given and len(indices) <= x.ndim and values.dtype == x.dtype)
+    require(given)
+    if not accumulate and sizes.numel(values.shape) != 1:
+        _require_any_winner()
     common, dims = broadcast_shapes([i.shape for i in given.values()]), list(given)
     # The dimensions of the indices stand where those indexed did, if those are neighbours.
     start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
@@ -125,7 +183,6 @@ def index_put(
     before, after = ([x.shape[d] for d in part] for part in (kept[:start], kept[start:]))
     places: dict[int, Value | int] = {d: i + len(common) * (i >= start) for i, d in enumerate(kept)}
     for d, i in given.items():
-        wrapped = prims.where(i < 0, i + x.shape[d], i)
-        places[d] = wrapped.reshape((*i.shape, *[1] * len(after)))
+        places[d] = from_front(i, x.shape[d]).reshape((*i.shape, *[1] * len(after)))
     values = values.expand((*before, *common, *after))
-    return _scatter(b, x, [places[d] for d in range(x.ndim)], values, adds=True)
+    return _scatter(b, x, [places[d] for d in range(x.ndim)], values, accumulate)

@@ -179,16 +179,35 @@ def repeat(b: Builder, x: Value, repeats: Sequence[Size]) -> Value:
     return x.expand([n for pair in zip(repeats, shape) for n in pair]).reshape(b.output.shape)
 
 
-def _above_diagonal(b: Builder, x: Value) -> Value:
+@lowers("pixel_shuffle")
+def pixel_shuffle(b: Builder, x: Value, factor: int) -> Value:
+    height, width = x.shape[-2:]
+    blocks = x.reshape((sizes.numel(b.output.shape[:-2]), factor, factor, height, width))
+    return blocks.permute((0, 3, 1, 4, 2)).reshape(b.output.shape)
+
+
+@lowers("pixel_unshuffle")
+def pixel_unshuffle(b: Builder, x: Value, factor: int) -> Value:
+    height, width = b.output.shape[-2:]
+    require(x.shape[-2:] == (height * factor, width * factor))
+    blocks = x.reshape((sizes.numel(x.shape[:-2]), height, factor, width, factor))
+    return blocks.permute((0, 2, 4, 1, 3)).reshape(b.output.shape)
+
+
+def _above_diagonal(b: Builder, x: Value, diagonal: Size) -> Value:
+    """How far each element is above the main diagonal, in a dtype that holds `diagonal` too."""
     require(x.ndim >= 2)
-    return b.iota(x.shape[-1]) - b.iota(x.shape[-2]).reshape((x.shape[-2], 1))
+    rows, columns = (positions(b, x.shape[-2:], dim) for dim in (0, 1))
+    if rows.dtype != columns.dtype or not (type(diagonal) is int and abs(diagonal) < 1 << 31):
+        rows, columns = rows.to(torch.int64), columns.to(torch.int64)
+    return columns - rows
 
 
 @lowers("tril")
 def tril(b: Builder, x: Value, diagonal: Size = 0) -> Value:
-    return prims.where(_above_diagonal(b, x) <= diagonal, x, 0)
+    return prims.where(_above_diagonal(b, x, diagonal) <= diagonal, x, 0)
 
 
 @lowers("triu")
 def triu(b: Builder, x: Value, diagonal: Size = 0) -> Value:
-    return prims.where(_above_diagonal(b, x) >= diagonal, x, 0)
+    return prims.where(_above_diagonal(b, x, diagonal) >= diagonal, x, 0)
