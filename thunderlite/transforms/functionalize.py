@@ -8,7 +8,6 @@ An in-place operator that no fuser wants is left alone: PyTorch runs it best as 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,25 +18,38 @@ from thunderlite.ir import (
     Namer,
     Proxy,
     Tag,
+    TensorMeta,
     TensorProxy,
     Trace,
+    sizes,
     trace_pass,
     trees,
 )
 from thunderlite.ops import metadata
-from thunderlite.ops.operators import bind_operator, out_of_place
+from thunderlite.ops.operators import bind_operator, operator_symbol, out_of_place
+from thunderlite.transforms.cpu_constants import without_cpu_constants
 from thunderlite.transforms.doubtful_writes import pin_doubtful_writes
 from thunderlite.transforms.expansions import expansion, may_expand
+from thunderlite.transforms.first_scatters import pure_scatter, with_pure_first_scatters
+from thunderlite.transforms.rewriting import Predicate, rewritten, standing_for
 
 aten = torch.ops.aten
-Predicate = Callable[[BoundSymbol], bool]
 
 
-def _pure_variant(op: Any) -> Any:
+# Elementwise, though PyTorch doesn't tag them so.
+_UNTAGGED = frozenset("copy fill masked_fill floor_divide hardswish leaky_relu".split())
+# So are these, but what they return is always contiguous.
+_TRIANGLES = (aten.tril.default, aten.triu.default)
+
+
+def _pure_variant(op: Any, result: TensorMeta) -> Any:
     """None unless it is elementwise, so that its result can take its destination's layout."""
-    pure = out_of_place(op)
-    is_copy = getattr(pure, "overloadpacket", None) in (aten.copy, aten.fill)
-    return pure if pure and (is_copy or torch.Tag.pointwise in pure.tags) else None
+    if (pure := out_of_place(op)) is None:
+        return None
+    if pure in _TRIANGLES:
+        return pure if result.strides == sizes.contiguous_strides(result.shape) else None
+    is_elementwise = torch.Tag.pointwise in pure.tags or operator_symbol(pure).name in _UNTAGGED
+    return pure if is_elementwise else None
 
 
 def pure_steps(op: BoundSymbol, namer: Namer) -> list[BoundSymbol] | None:
@@ -47,10 +59,10 @@ def pure_steps(op: BoundSymbol, namer: Namer) -> list[BoundSymbol] | None:
     (target,), fn, args = op.writes, op.sym.fn, op.args
     if fn is aten.zero_.default:
         fn, args = aten.fill_.Scalar, (target, 0)
-    if (pure := _pure_variant(fn)) is None:
+    meta = target.meta.dense()
+    if (pure := _pure_variant(fn, meta)) is None:
         return None
     kwargs = {k: v for k, v in op.kwargs.items() if k not in op.sym.written}
-    meta = target.meta.dense()
     dtype = metadata.result_dtype(pure, args, kwargs)
     value = TensorProxy(namer.numbered(), meta._replace(dtype=dtype))
     steps = [bind_operator(pure, *args, output=value, **kwargs)]
@@ -60,28 +72,29 @@ def pure_steps(op: BoundSymbol, namer: Namer) -> list[BoundSymbol] | None:
             return None
         cast = TensorProxy(namer.numbered(), meta)
         steps.append(bind_operator(aten._to_copy.default, value, dtype=meta.dtype, output=cast))
-    return [s.replace(source=op.source, grad_enabled=op.grad_enabled) for s in steps]
+    return standing_for(op, steps)
 
 
-def _expanded(trace: Trace, is_fused: Predicate, is_replaced: Predicate) -> Trace:
-    """With `_foreach` operators and batch norms spelled out, where a fuser wants the parts."""
-    if not any(map(may_expand, trace.operators())):
-        return trace
-    namer = trace.namer()
+def _prepared(trace: Trace, is_fused: Predicate, is_replaced: Predicate) -> Trace:
+    """With operators in the forms that a fuser can take, where one wants them."""
 
     def is_wanted(op: BoundSymbol) -> bool:
         return all(map(is_fused, pure_steps(op, Namer()) or [op]))
 
-    def expand(bsym: BoundSymbol) -> list[BoundSymbol]:
-        if not any(map(may_expand, bsym.operators())):
-            return [bsym]
-        if not bsym.is_composite:
-            return (not is_replaced(bsym) and expansion(bsym, namer, is_wanted)) or [bsym]
-        operators = list(bsym.flattened()) if bsym.executor is None else []
-        parts = [part for op in operators for part in expand(op)]
-        return [bsym] if parts == operators else parts
+    def may_be_wanted(op: BoundSymbol) -> bool:
+        return is_wanted(pure_scatter(op) or op)
 
-    return trace.replace(bound_symbols=[s for bsym in trace.bound_symbols for s in expand(bsym)])
+    trace = without_cpu_constants(trace, may_be_wanted, is_replaced)
+    trace = with_pure_first_scatters(trace, is_fused, is_replaced)
+    if not any(map(may_expand, trace.operators())):
+        return trace
+    namer = trace.namer()
+
+    def expand(op: BoundSymbol) -> list[BoundSymbol] | None:
+        return None if is_replaced(op) else expansion(op, namer, is_wanted)
+
+    statements = [s for bsym in trace.bound_symbols for s in rewritten(bsym, may_expand, expand)]
+    return trace.replace(bound_symbols=statements)
 
 
 class _Functionalizer:
@@ -229,7 +242,7 @@ def functionalize(trace: Trace, is_fused: Predicate, is_replaced: Predicate) -> 
 
     `is_replaced` says whether an operator executor gets an in-place operator as it stands.
     """
-    trace = _expanded(trace, is_fused, is_replaced)
+    trace = _prepared(trace, is_fused, is_replaced)
     if not any(bsym.writes for bsym in trace.bound_symbols):
         return trace
     state = _Functionalizer(trace, is_fused, is_replaced)

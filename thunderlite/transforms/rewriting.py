@@ -1,0 +1,28 @@
+"""Replaces single operators, also those within a torch call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from thunderlite.ir import BoundSymbol
+
+Predicate = Callable[[BoundSymbol], bool]
+Rule = Callable[[BoundSymbol], list[BoundSymbol] | None]
+
+
+def rewritten(bsym: BoundSymbol, applies: Predicate, rule: Rule) -> list[BoundSymbol]:
+    """Statements for `bsym`. A call stays whole unless `rule` replaces one of its operators.
+
+    `applies` is a quick test of an operator, and `rule` may still give None.
+    """
+    if not any(map(applies, bsym.operators())):
+        return [bsym]
+    if not bsym.is_composite:
+        return rule(bsym) or [bsym]
+    operators = list(bsym.flattened()) if bsym.executor is None else []
+    parts = [part for op in operators for part in rewritten(op, applies, rule)]
+    return [bsym] if parts == operators else parts
+
+
+def standing_for(op: BoundSymbol, steps: list[BoundSymbol]) -> list[BoundSymbol]:
+    return [step.replace(source=op.source, grad_enabled=op.grad_enabled) for step in steps]
