@@ -1,13 +1,15 @@
 """Counts the pointwise, reduction, norm, gather and scatter operators that kernels run.
 
 An operator's family comes from PyTorch's tags and from its name, never from our lowerings.
-One that writes no elements launches nothing, and is not counted.
+One that writes no elements launches nothing, and is not counted. Nor is a fused one that was
+taken apart into prims to save a reduction within it, so the share errs on the low side.
 """
 
 import collections
 import re
 
 import thunderlite
+from thunderlite.api import _last_stages
 from thunderlite.extend import FusionExecutor, get_executor
 from thunderlite.ir import Level, Tag, TensorProxy
 from thunderlite.ops.operators import out_of_place
@@ -41,13 +43,15 @@ def family_of(op):
 def executed_traces(jitted):
     """The last stage of each segment and of each piece of the backward."""
     traces = (*thunderlite.last_traces(jitted), *thunderlite.last_backward_traces(jitted))
-    return [trace for trace in traces if trace.provenance.name == "Free early"]
+    # A join has the operator that ends a segment, if that segment needs gradients.
+    joins = [stages.join for stages in _last_stages(jitted) if stages.join is not None]
+    return [trace for trace in traces if trace.provenance.name == "Free early"] + joins
 
 
 def _does_work(op):
     tensors = [t for t in (*op.outputs, *op.writes) if isinstance(t, TensorProxy)]
     is_operator = op.sym.level is Level.OPERATOR and Tag.VIEW not in op.tags
-    return is_operator and any(t.numel() != 0 for t in tensors)
+    return is_operator and (not tensors or any(t.numel() != 0 for t in tensors))
 
 
 def count(jitted):
