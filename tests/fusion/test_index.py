@@ -36,6 +36,7 @@ def test_simplification_keeps_values_and_bounds_hold(seed):
             step = rng.choice(
                 [
                     lambda x, y, k: x * k + y,
+                    lambda x, y, k: x * (k + 1),
                     lambda x, y, k: x * -1 + k,
                     lambda x, y, k: x + -k,
                     lambda x, y, k: x // k,
@@ -56,3 +57,9 @@ def test_contiguous_dimensions_merge(rows):
     assert flatten(unflatten(x, shape), shape) == x
     at = [Index.of(Var(f"i{d}", size)) for d, size in enumerate(shape)]
     assert unflatten(flatten(at, shape), shape) == at
+
+
+def test_a_walk_along_a_diagonal_needs_no_division():
+    i = Index.of(Var("i", 8))
+    assert unflatten(i * 9, (8, 8)) == [i, i]
+    assert unflatten(i * 21 + 2, (16, 10)) == [i * 2, i + 2]

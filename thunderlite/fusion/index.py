@@ -38,7 +38,7 @@ class Digit:
 
 @dataclass(frozen=True)
 class Indirect:
-    """The value of a "check" node, which is from 0 to `size - 1`."""
+    """The value of a "check" or "within" node, which is from 0 to `size - 1`."""
 
     node: Any
     size: Size
@@ -146,6 +146,19 @@ class Index:
                     return high, unit, low
         return None
 
+    def _reduced(self, unit: Size) -> tuple[Index, Index] | None:
+        """A split that also cuts coefficients, if its low part stays below `unit`.
+
+        This is a walk along a diagonal: `9 * i` is `i * 8 + i`.
+        """
+        if type(unit) is not int or unit < 1:
+            return None
+        high = Index({a: c // unit for a, c in self.terms.items() if type(c) is int and c > unit})
+        if not high.terms:
+            return None
+        low = self + high * -unit
+        return (high, low) if low.is_within(unit) else None
+
     def _as_digit(self) -> Digit | None:
         if len(self.terms) == 1 and self.constant == 0:
             ((atom, c),) = self.terms.items()
@@ -161,6 +174,8 @@ class Index:
             return high
         if split := low._without_carry(divisor):
             return high + split[0] // quotient(divisor, split[1])
+        if reduced := low._reduced(divisor):
+            return high + reduced[0]
         if digit := low._as_digit():
             if digit.modulus is None:
                 return high + digit.base // (digit.divisor * divisor)
@@ -174,6 +189,8 @@ class Index:
             return low
         if split := low._without_carry(modulus):
             return split[0] % quotient(modulus, split[1]) * split[1] + split[2]
+        if reduced := low._reduced(modulus):
+            return reduced[1]
         digit = low._as_digit()
         if digit and (digit.modulus is None or quotient(digit.modulus, modulus) is not None):
             return Index({Digit(digit.base, digit.divisor, modulus): 1})
