@@ -12,10 +12,12 @@ import weakref
 import pytest
 import torch
 
+from tests.ops.recording import record
 from thunderlite.fusion import affine, gathers, loops, narrowing, ranges
 from thunderlite.fusion.index import Digit, Index, Indirect, Var
 from thunderlite.fusion.intervals import interval, whole
 from thunderlite.fusion.loops import Buffer, constant, node
+from thunderlite.fusion.scheduler import schedule
 from thunderlite.ir import SizeSymbol, TensorMeta, sizes
 from thunderlite.ops.builder import PRIMS
 
@@ -154,7 +156,7 @@ def random_node(rng, pool, points, make):
 
 
 def assert_same(a, b):
-    assert torch.equal(a, b) or ((a.isnan() | (a == b)).all() and torch.equal(a.isnan(), b.isnan()))
+    assert a.dtype == b.dtype and ((a == b) | (a.isnan() & b.isnan())).all()
 
 
 def assert_claims_hold(n, size, point):
@@ -240,3 +242,27 @@ def test_long_chains_need_no_recursion_and_are_not_kept_alive():
     del x
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("op", ["div", "fmod"])
+def test_divisions_of_negative_integers_are_told_apart(op):
+    i, four = Var("i", 8), constant(4, torch.int64)
+    tops = position(i), scaled(position(i), -1), loaded(torch.int64, i)
+    found = [ranges.divides_negatives(node(op, torch.int64, top, four)) for top in tops]
+    assert found == [False, True, True]
+
+
+def test_a_large_dimension_keeps_its_check_wide():
+    value = node("convert", torch.int64, loaded(torch.int32, Var("i", 4)))
+    dtypes = [gathers.located(value, size).checks[0].dtype for size in (2**31 - 1, 2**31)]
+    assert dtypes == [torch.int32, torch.int64]
+
+
+@pytest.mark.parametrize(("last", "dtype"), [(2**31 - 1, torch.int32), (2**31, torch.int64)])
+def test_the_farthest_element_of_a_gather_decides_the_dtype_of_indices(last, dtype):
+    def fn(x, i):
+        return x[i.clamp(0, last)] + 1
+
+    args = torch.empty(2**32, device="meta"), torch.empty(8, dtype=torch.int64, device="meta")
+    (kernel,) = schedule(record(fn, *args)).kernels
+    assert ranges.index_dtype(kernel, padding=1024) == dtype

@@ -39,6 +39,8 @@ def _inputs(n: Node) -> Sequence[Node]:
         return wrap  # The sum may overflow, but only where it is not chosen.
     if n.op in _SHIFTS:
         is_exact = inside(interval(n.args[1]), 0, 31)
+    elif n.op == "convert" and n.dtype == torch.float32:  # 2**24 + 1 rounds to a float that fits.
+        is_exact = inside(interval(n.args[0]), -(2**24), 2**24)
     elif n.op == "fmod":  # The remainder of -2**31 by -1 is undefined in int32.
         is_exact = inside(interval(n.args[0]), 1 - 2**31, 2**31) or inside(
             interval(n.args[1]), 0, 2**31

@@ -50,6 +50,14 @@ def index_dtype(nest: LoopNest, padding: int) -> torch.dtype:
     return torch.int32 if largest < 2**31 else torch.int64
 
 
+def divides_negatives(n: Node) -> bool:
+    """Whether it is a division of integers in which rounding to zero is not rounding down."""
+    if n.op not in ("div", "fmod") or n.dtype.is_floating_point:
+        return False
+    ends = interval(n.args[0])
+    return ends is None or not at_most(0, ends.low)
+
+
 def checks_in(root: Node) -> list[Node]:
     return [n for n in loops.walk([root]) if n.op == "check"]
 
