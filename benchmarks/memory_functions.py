@@ -58,7 +58,9 @@ def rmsnorm_fb(rows: int, width: int) -> Problem:
 def layernorm_fb(rows: int, width: int) -> Problem:
     args = _randn(rows, width, grad=True), _randn(width, grad=True), _randn(width, grad=True)
     cotangent = _randn(rows, width)
-    return Problem(lambda x, w, b: F.layer_norm(x, w.shape, w, b), args, 5 * cotangent.nbytes, cotangent)
+    return Problem(
+        lambda x, w, b: F.layer_norm(x, w.shape, w, b), args, 5 * cotangent.nbytes, cotangent
+    )
 
 
 def softmax(rows: int, width: int) -> Problem:
@@ -73,7 +75,9 @@ def softmax_outer(rows: int, width: int) -> Problem:
 
 def cross_entropy_fb(rows: int, width: int) -> Problem:
     x, target = _randn(rows, width, grad=True), torch.randint(width, (rows,))
-    return Problem(lambda x, t: F.cross_entropy(x.float(), t), (x, target), 3 * x.nbytes, torch.ones(()))
+    return Problem(
+        lambda x, t: F.cross_entropy(x.float(), t), (x, target), 3 * x.nbytes, torch.ones(())
+    )
 
 
 def _rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -142,7 +146,16 @@ TABLE = [
     Case("adamw", adamw, 12, 856),
 ]
 
-SWEPT = (bias_gelu_add, rmsnorm, layernorm_fb, softmax, softmax_outer, cross_entropy_fb, colsum_cos, transpose_add)
+SWEPT = (
+    bias_gelu_add,
+    rmsnorm,
+    layernorm_fb,
+    softmax,
+    softmax_outer,
+    cross_entropy_fb,
+    colsum_cos,
+    transpose_add,
+)
 WIDTHS = (64, 255, 1280, 4097, 16384, 50257, 262144)
 FEW_ROWS, MANY_ELEMENTS = 16, 1 << 26
 SWEEP = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -61,33 +62,43 @@ class Accumulator:
 
 
 class ExpSum(Accumulator):
-    """It also gives the maximum, which each step reduces in full."""
+    """Each lane also has a maximum. It starts as the least finite number, so -inf adds nothing."""
 
     def __init__(self, printer: ValuePrinter, n: Node) -> None:
         super().__init__(printer, n)
-        self.peak = self.new(-float("inf"), printer.shape([printer.x]))
-        self.exp = "quick_exp" if n.dtype == torch.float32 else "tl.exp"
+        self.peak = self.new(torch.finfo(n.dtype).min)
 
-    def advance(self) -> tuple[str, str]:
-        """The factor for the old total, and the new terms."""
-        p, values = self.p, self.block("amax")
-        finite = f"clamp({self.peak}, {constant(torch.finfo(self.dtype).max, self.dtype)})"
-        old = p.assign("t", finite)
-        p.line(f"{self.peak} = maximum({self.peak}, {reduce('amax', values)})")
-        new = p.assign("t", finite)
-        return f"{self.exp}({old} - {new})", f"{self.exp}({values} - {new})"
+    def exp(self, text: str, sign: int = 1) -> str:
+        if self.dtype != torch.float32:
+            return f"tl.exp(({text}) * {sign})"
+        # It is less exact than libdevice's only for terms that are too small to count.
+        return f"flushed_exp2(({text}) * {sign * math.log2(math.e)!r})"
 
     def step(self) -> None:
-        factor, terms = self.advance()
-        factor = f"tl.broadcast_to({factor}, {self.p.shape(self.p.blocks)})"
-        self.p.line(f"{self.total} = tl.fma({self.total}, {factor}, {terms})")
+        p, values = self.p, self.block("amax")
+        # Of the old total and the new term, only the smaller needs a factor.
+        gap = p.assign("t", f"{values} - {self.peak}")
+        factor = p.assign("t", self.exp(f"tl.abs({gap})", -1))
+        rescaled = f"tl.fma({self.total}, {factor}, 1.0)"
+        p.line(f"{self.total} = tl.where({gap} > 0, {rescaled}, {self.total} + {factor})")
+        p.line(f"{self.peak} = maximum({self.peak}, {values})")
+
+    def close(self, length: str) -> None:
+        peak = self.p.assign("t", reduce("amax", self.peak))
+        terms = f"{self.total} * {self.exp(f'{self.peak} - {peak}')}"
+        self.total, self.peak = self.p.assign("t", reduce("sum", terms)), peak
 
     def add_edge(self) -> None:
-        factor, terms = self.advance()
-        self.total = self.p.assign("t", f"{self.total} * {factor} + {reduce('sum', terms)}")
+        values = self.block("amax")
+        peak = self.p.assign("t", f"maximum({self.peak}, {reduce('amax', values)})")
+        old, new = self.exp(f"{self.peak} - {peak}"), reduce("sum", self.exp(f"{values} - {peak}"))
+        self.total, self.peak = self.p.assign("t", f"{self.total} * {old} + {new}"), peak
 
     def results(self) -> dict[Node, str]:
-        return {self.node: self.total, online.peak_of(self.node): self.peak}
+        p, inf = self.p, 'float("inf")'
+        total = p.assign("t", f"tl.where({self.peak} == {inf}, {self.peak}, {self.total})")
+        peak = p.assign("t", f"tl.where({self.total} == 0, -{inf}, {self.peak})")
+        return {self.node: total, online.peak_of(self.node): peak}
 
 
 class Deviation(Accumulator):
@@ -114,7 +125,9 @@ class Deviation(Accumulator):
         assert p.r is not None
         counts = p.assign("t", f"(({length} + RBLOCK - 1 - {p.lanes(p.r)}) // RBLOCK).to({dtype})")
         self.count = p.assign("t", f"tl.sum({counts})")
-        mean = p.assign("t", f"{reduce('sum', f'{counts} * {self.mean}')} / tl.maximum({self.count}, 1.0)")
+        mean = p.assign(
+            "t", f"{reduce('sum', f'{counts} * {self.mean}')} / tl.maximum({self.count}, 1.0)"
+        )
         gap = p.assign("t", f"{self.mean} - {mean}")
         self.total = p.assign("t", reduce("sum", f"{self.total} + {counts} * {gap} * {gap}"))
         self.mean = mean

@@ -41,7 +41,11 @@ class BatchPrinter:
 
     def add(self, nest: LoopNest) -> None:
         lengths = [str(nest.x.size)] * (nest in self.any_length)
-        p = FlatPrinter(nest, self.tiling, "length") if self.tiling and lengths else printer_for(nest)
+        p = (
+            FlatPrinter(nest, self.tiling, "length")
+            if self.tiling and lengths
+            else printer_for(nest)
+        )
         blocks = p.body("block")
         self.num_warps = max(self.num_warps, p.num_warps)
         for value, (_, dtype) in p.numbers.items():

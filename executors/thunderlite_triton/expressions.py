@@ -37,16 +37,19 @@ INFIX = {
 HELPERS = {
     "maximum": ("a, b", "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
     "minimum": ("a, b", "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)"),
-    "clamp": ("a, limit", "return tl.minimum(tl.maximum(a, -limit), limit)"),
-    # Less exact than libdevice's only for results that are too small to count in a sum.
-    "quick_exp": (
+    # The hardware's own, which gives 0 for results below 2**-126.
+    "flushed_exp2": (
         "a",
         'code: tl.constexpr = "ex2.approx.ftz.f32 $0, $1;"',
-        "b = a * 1.4426950408889634",
-        'return tl.inline_asm_elementwise(code, "=f,f", [b], tl.float32, True, 1)',
+        'return tl.inline_asm_elementwise(code, "=f,f", [a], tl.float32, True, 1)',
     ),
+    "quick_exp": ("a", "root = flushed_exp2(a * 0.7213475204444817)", "return root * root"),
+    "add_two": ("a, b, c, d", "return a + c, b + d"),
+    "add_three": ("a, b, c, d, e, f", "return a + d, b + e, c + f"),
     "multiply": ("a, b", "return a * b"),
     "floor_div": ("a, b", "return tl.where(a < 0, a - b + 1, a) // b"),
+    # Gives `a`. If Triton sees consecutive numbers, it takes `//` and `%` of them to round down.
+    "signed": ("a", "return tl.where(a < 0, a - 1, a) + (a < 0).to(a.dtype)"),
     "floor_mod": ("a, b", "return (a % b + b) % b"),
     "philox_word": (
         "seed, low, high, stream, word",
@@ -101,7 +104,9 @@ def elementwise(op: str, dtype: torch.dtype, args: Sequence[str]) -> str:
         return f"tl.{op}({listed})"
     if op in ("maximum", "minimum"):
         return f"{op}({listed})" if is_float else f"tl.{op}({listed})"
-    if op in trigonometry.HELPERS:
+    if op == "quick_exp" and dtype != torch.float32:
+        return f"libdevice.exp({listed})"
+    if op == "quick_exp" or op in trigonometry.HELPERS:
         return f"{op}({listed})"
     if op == "neg":  # Triton's minus is `0 - x`, which loses the sign of a zero.
         return f"{listed} * -1.0" if is_float else f"-{listed}"
@@ -127,6 +132,12 @@ def reduce(reduction: str, text: str, axis: int = 1) -> str:
     # `tl.max` and `tl.min` drop NaN.
     helper = {"prod": "multiply", "amax": "maximum", "amin": "minimum"}[reduction]
     return f"tl.reduce({text}, {axis}, {helper}, keep_dims=True)"
+
+
+def sums(blocks: Sequence[str]) -> str:
+    """The sums of the rows of two or three blocks, for which the warps meet only once."""
+    helper = {2: "add_two", 3: "add_three"}[len(blocks)]
+    return f"tl.reduce(({', '.join(blocks)}), 1, {helper}, keep_dims=True)"
 
 
 def loop(bounds: str, stages: int) -> str:

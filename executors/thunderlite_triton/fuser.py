@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from thunderlite import ops
 from thunderlite.extend.executors import CompiledRegion, FusionExecutor, Launch
-from thunderlite.fusion.loops import Buffer, Plan
+from thunderlite.fusion.loops import Buffer
 from thunderlite.fusion.scheduler import schedule
 from thunderlite.ir import BoundSymbol, NumberProxy, TensorProxy, Trace
 from thunderlite_triton import compiler
@@ -30,19 +29,6 @@ def _key(x: Any) -> Any:
     if isinstance(x, NumberProxy):
         return x.python_type, x.symbol
     return torch.Tensor if isinstance(x, torch.Tensor) else (type(x), x)
-
-
-def _written(plan: Plan, arguments: Sequence[Sequence[Buffer]]) -> Iterator[list[Buffer]]:
-    """Which of its buffers each kernel writes, from their order of use."""
-    given = set(plan.inputs.values())
-    last = {buffer: i for i, buffers in enumerate(arguments) for buffer in buffers}
-    filled = set(given)
-    for i, buffers in enumerate(arguments):
-        # A write to an input follows every read of it.
-        new = [b for b in buffers if b not in filled or (b in plan.written and last[b] == i)]
-        filled.update(new)
-        # A kernel with no new buffer goes on with an earlier one, as a scatter does.
-        yield new or [b for b in buffers if b not in given and (b in plan.outputs or last[b] > i)]
 
 
 class TritonExecutor(FusionExecutor):
@@ -102,7 +88,8 @@ class TritonExecutor(FusionExecutor):
         tensors: dict[Buffer, Any] = {buffer: proxy for proxy, buffer in plan.inputs.items()}
         tensors.update(zip(plan.outputs, region.outputs))
         found = []
-        for p, written in zip(printed, _written(plan, [p.buffers for p in printed])):
+        for kernel, p in zip(plan.kernels, printed):
+            written = dict.fromkeys(store.buffer for store in kernel.stores)
             for buffer in p.buffers:
                 tensors.setdefault(buffer, TensorProxy(buffer.name, buffer.meta))
             reads = [tensors[b] for b in p.buffers if b not in written]

@@ -21,7 +21,10 @@ from thunderlite_triton import compiler
 
 # The interpreter keeps its state in globals.
 _LOCK = threading.RLock()
-_COMBINERS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "multiply": np.prod}
+_COMBINERS: dict[str, Any] = {
+    **{"maximum": np.max, "minimum": np.min, "multiply": np.prod},
+    **{"add_two": np.sum, "add_three": np.sum},
+}
 
 
 class IndexOutOfRange(IndexError, RuntimeError):
@@ -80,8 +83,9 @@ def _mended_reduce(original: Callable[..., Any]) -> Callable[..., Any]:
         combine = _COMBINERS.get(self.combine_fn.fn.__name__)
         if combine is None:
             return original(self, inputs)
-        data = combine(inputs[0].handle.data, axis=self.axis, keepdims=self.keep_dims)
-        return self.to_tensor(data, inputs[0].dtype)
+        data = (combine(x.handle.data, axis=self.axis, keepdims=self.keep_dims) for x in inputs)
+        results = tuple(self.to_tensor(d, x.dtype) for d, x in zip(data, inputs))
+        return results if len(results) > 1 else results[0]
 
     return reduce
 
@@ -144,8 +148,10 @@ def _mended() -> Iterator[None]:
 class InterpretedKernel:
     def __init__(self, source: compiler.Source) -> None:
         # The interpreter puts its own in the place of `tl.range` as each kernel starts.
-        namespace = compiler.define(source._replace(text=source.text.replace("tl.range(", "range(")))
-        namespace.update(libdevice=_Libdevice(), range=_range, quick_exp=_Libdevice().exp)
+        namespace = compiler.define(
+            source._replace(text=source.text.replace("tl.range(", "range("))
+        )
+        namespace.update(libdevice=_Libdevice(), range=_range, flushed_exp2=_Libdevice().exp2)
         self._fn = namespace[source.name]
         self._types = [kind for _, kind in source.signature]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from thunderlite.fusion import coalescing, loops
@@ -106,8 +106,7 @@ class HeldPrinter(RowPrinter):
                 self.load_early(n for n in nodes if self.r in n.vars)
         for reductions in self.work:
             self.hoist(n.args[0] for n in reductions)
-            for n in reductions:
-                self.names[n] = self.reduced(n, segments)
+            self.reduce(reductions, segments)
 
     def store_rows(self, segments: Sequence[Segment]) -> None:
         values = [store.value for store in self.row_stores]
@@ -121,18 +120,38 @@ class HeldPrinter(RowPrinter):
                 self.store(self.row_stores)
         self.store(self.results)
 
-    def reduced(self, n: Node, segments: Sequence[Segment]) -> str:
+    def lane_totals(self, n: Node, segments: Sequence[Segment]) -> str:
         """Segments of one length are combined lane by lane, so the lanes meet only once."""
-        combine = functools.partial(expressions.combine, n.data, n.dtype)
-        totals: dict[str, str] = {}
+        total = None
         for segment in segments:
             with self.inside(segment):
                 self.compute(n.args)
                 block = contribution(self, n.data, n.args[0], segment.mask)
-            total = totals.get(segment.length)
-            totals[segment.length] = self.assign("t", combine(total, block)) if total else block
-        reduced = (expressions.reduce(n.data, total) for total in totals.values())
-        return self.assign("t", functools.reduce(combine, reduced))
+            total = self.combined(n, total, block)
+        assert total is not None
+        return total
+
+    def combined(self, n: Node, total: str | None, more: str) -> str:
+        return (
+            self.assign("t", expressions.combine(n.data, n.dtype, total, more)) if total else more
+        )
+
+    def reduce(self, reductions: Sequence[Node], segments: Sequence[Segment]) -> None:
+        sums = [n for n in reductions if n.data == "sum"]
+        groups = [sums[i : i + 3] for i in range(0, len(sums), 3)]
+        groups += ([n] for n in reductions if n.data != "sum")
+        totals: dict[Node, str] = {}
+        for _, alike in itertools.groupby(segments, lambda segment: segment.length):
+            run = list(alike)
+            for group in groups:
+                blocks = [self.lane_totals(n, run) for n in group]
+                names = [self.fresh("t") for _ in group]
+                alone = expressions.reduce(group[0].data, blocks[0])
+                self.line(
+                    f"{', '.join(names)} = {expressions.sums(blocks) if blocks[1:] else alone}"
+                )
+                totals |= {n: self.combined(n, totals.get(n), t) for n, t in zip(group, names)}
+        self.names |= totals
 
 
 class FoldPrinter(HeldPrinter):
@@ -211,10 +230,9 @@ class LoopPrinter(RowPrinter):
         for i, reductions in enumerate(work):
             self.eviction = {n: "evict_first" for loads in streamed[:i] for n in loads}
             self.eviction |= {n: "evict_last" for loads in streamed[i + 1 :] for n in loads}
-            if not self.tiling.hints:
-                self.eviction = {}
             # Each pass starts where the last one ended, since that part is surest to be cached.
-            turns = self.tiling.turns and i % 2 == 1 and all(n.data != "deviation" for n in reductions)
+            turns = self.tiling.turns and i % 2 == 1
+            turns = turns and all(n.data != "deviation" for n in reductions)
             self.loop(reductions, self.row_stores if i == len(work) - 1 else (), edges, turns)
         self.finish(self.results)
 

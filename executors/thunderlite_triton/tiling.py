@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from thunderlite.fusion import coalescing, online, proofs
+from thunderlite.fusion import coalescing, loops, online, proofs
 from thunderlite.fusion.card import card_of
 from thunderlite.fusion.loops import LoopNest
 from thunderlite.ir import Size, sizes
 
-# The longest row that a block holds in registers, and the longest column.
-_MAX_ROW = 32768
+# How many values a thread holds, so that two or more blocks fit a multiprocessor and hide each
+# other's waits. Fewer threads to a row also mean fewer steps to reduce it.
+_PER_THREAD = 32
+_MAX_PER_THREAD = 40
+# A block of one warp with fewer elements than this is done sooner than the next can be started.
+_MIN_BLOCK = 1024
 _MAX_COLUMN = 1280
+# From this many instructions on, an element of 16 bits takes longer to compute than to move.
+_COSTLY = 20
 
 
 class Tiling(NamedTuple):
@@ -30,7 +37,6 @@ class Tiling(NamedTuple):
     # How many steps of a loop are under way at once.
     stages: int = 1
     turns: bool = True
-    hints: bool = True
 
 
 def ceil_div(size: Size, block: Size) -> Size:
@@ -52,9 +58,20 @@ def _enough_blocks(nest: LoopNest) -> int:
     return 2 * card_of(nest.device).multiprocessors
 
 
+def _stages(nest: LoopNest, tile: int) -> int:
+    """Loads that run two steps ahead wait in shared memory. Asserts and barriers can't."""
+    loads = [n for n in nest.nodes if n.op == "load"]
+    nbytes = 2 * tile * sum(n.dtype.itemsize for n in loads if nest.r in n.vars)
+    in_place = not {n.data for n in loads}.isdisjoint(store.buffer for store in nest.stores)
+    is_plain = not in_place and all(n.op not in ("check", "within", "scatter") for n in nest.nodes)
+    return 3 if is_plain and 2 * nbytes <= card_of(nest.device).shared_bytes else 1
+
+
 def _flat(nest: LoopNest, count: int, is_odd: bool) -> Tiling:
     # Each thread moves at least 16 bytes of the narrowest large tensor, if there is enough work.
-    most = 2048 if nest.itemsize == 1 else 1024
+    cost = sum(loops.own_cost(n) for n in nest.nodes)
+    is_costly = nest.itemsize == 2 and _COSTLY <= cost < 4 * _COSTLY
+    most = 2048 if nest.itemsize == 1 or (is_costly and count > 1 << 22) else 1024
     block = min(most, max(_power_of_two(count // _enough_blocks(nest)), 128))
     if type(nest.x.size) is int:
         block = min(block, _power_of_two(count))
@@ -62,7 +79,7 @@ def _flat(nest: LoopNest, count: int, is_odd: bool) -> Tiling:
 
 
 def _is_odd(size: Size) -> bool:
-    return proofs.quotient(size, 16) is None and proofs.quotient(size, 8) is None
+    return proofs.quotient(size, 8) is None
 
 
 def shared_tiling(nests: Sequence[LoopNest]) -> Tiling:
@@ -77,21 +94,60 @@ def shared_tiling(nests: Sequence[LoopNest]) -> Tiling:
 
 def _pointwise(nest: LoopNest, count: int) -> Tiling:
     if (width := coalescing.transposed_width(nest)) and count >= 4096:
-        rows = min(_power_of_two(count // width), max(64, 2048 // _power_of_two(width)))
-        columns = min(_power_of_two(width), max(64, 2048 // rows))
-        return Tiling(rows, columns, _warps(rows * columns, 16), width=width)
+        tile = 4096 if count >= 4096 * _enough_blocks(nest) else 1024
+        side = math.isqrt(tile)
+        rows = min(_power_of_two(count // width), max(side, tile // _power_of_two(width)))
+        columns = min(_power_of_two(width), max(side, tile // rows))
+        return Tiling(rows, columns, _warps(rows * columns, 8), width=width)
     if width := coalescing.row_width(nest):
         # What belongs to a row is then loaded and computed once in a block.
-        return Tiling(1, 2048, 4, width=width, aligns=True)
+        return _rows_without_reduction(coalescing.in_rows(nest, width))._replace(width=width)
     return _flat(nest, count, type(nest.x.size) is int and _is_odd(count))
 
 
-def _steps(length: int, least: int) -> tuple[int, int]:
-    """The fewest runs of one length, a power of two, that cover `length` with little to spare."""
-    inner = _power_of_two(length)
-    while inner > least and ceil_div(length, inner) * inner > length * 1.2:
-        inner //= 2
-    return inner, ceil_div(length, inner)
+def _rows_without_reduction(nest: LoopNest) -> Tiling:
+    assert nest.r is not None
+    count, length = max(sizes.hint(nest.x.size), 1), max(sizes.hint(nest.r.size), 1)
+    if length >= 2048 or type(nest.r.size) is not int:
+        return Tiling(1, 1024, 2, aligns=True)
+    return _held_rows(nest, count, length, 16)
+
+
+def _held_rows(nest: LoopNest, count: int, length: int, per_thread: int) -> Tiling:
+    """A row has as many threads as keep each near `per_thread` values. Short rows share a warp."""
+    if count * length < _enough_blocks(nest) * 32 * per_thread * 4 or count < _enough_blocks(nest):
+        # With few blocks, latency counts and not bandwidth.
+        per_thread = 8
+    threads = min(_power_of_two(ceil_div(length * 4, per_thread * 5)), 1024)
+    threads = max(threads, min(_power_of_two(length) // 8, 4), 1)
+    inner = min(threads * 8, _power_of_two(length))
+    steps = ceil_div(length, inner)
+    rows = max(32 // threads, 1)
+    if per_thread > 8:
+        rows = max(rows, _power_of_two(_MIN_BLOCK // (inner * steps) + 1) // 2)
+    rows = min(rows, _power_of_two(count))
+    # What is loaded for all rows alike can't be aligned with each of them.
+    has_weights = any(index.vars == {nest.r} for _, index in nest.accesses) and count > 1
+    aligns = length >= 128 and not has_weights and per_thread > 8
+    return Tiling(rows, inner, max(threads // 32, 1), steps, aligns=aligns or length > 8192)
+
+
+def _rows(nest: LoopNest, count: int, length: int, may_hold: bool) -> Tiling:
+    if not nest.reduces:
+        return _rows_without_reduction(nest)
+    streams = max(sum(n.op == "load" and len(n.vars) == 2 for n in nest.nodes), 1)
+    is_few = count * (nest.part.size if nest.part else 1) < _enough_blocks(nest)
+    # A block of 32 warps has the multiprocessor to itself, so nothing hides its waits.
+    threads = 1024 if is_few or streams > 1 else 512
+    per_thread = _PER_THREAD // min(streams, 2)
+    if may_hold and length <= threads * per_thread * 5 // 4:
+        return _held_rows(nest, count, length, per_thread)
+    span = ceil_div(length, nest.part.size) if nest.part else length
+    rereads = online.with_online_sums(nest).passes > 1
+    most = 8192 if is_few or (rereads and length > 65536) else 4096 if rereads else 2048
+    inner = min(_power_of_two(max(span, 128)), most)
+    stages = _stages(nest, inner) if span > 2 * inner else 1
+    return Tiling(1, inner, _warps(inner, 16 if span > inner else 8), 0, aligns=True, stages=stages)
 
 
 def _columns(nest: LoopNest, count: int, length: int, may_hold: bool) -> Tiling:
@@ -99,39 +155,31 @@ def _columns(nest: LoopNest, count: int, length: int, may_hold: bool) -> Tiling:
     if not nest.reduces:
         columns = min(_power_of_two(count), 8 * sector)
         return Tiling(columns, 2048 // columns, 4)
+    # Wide blocks use the memory best, but there must be enough of them.
     columns = _power_of_two(count * parts // _enough_blocks(nest))
     columns = min(max(columns, sector), _power_of_two(count))
-    if may_hold and length <= (_MAX_COLUMN if nest.passes > 1 else 256):
-        inner, steps = _steps(length, 16)
-        columns = min(columns, max(2048 // inner, 2 * sector))
-        return Tiling(columns, inner, _warps(columns * inner * steps, 32), steps)
-    columns = min(columns, 4 * sector)
-    rows = min(_power_of_two(length // parts), 2048 // columns)
-    return Tiling(columns, rows, _warps(columns * rows, 8), 0)
-
-
-def _rows(nest: LoopNest, count: int, length: int, may_hold: bool) -> Tiling:
-    enough, aligns = _enough_blocks(nest), length >= 512
-    if not nest.reduces:
-        inner = min(_power_of_two(length), 2048)
-        return Tiling(2048 // inner, inner, 4, aligns=aligns)
-    if not may_hold or length > (_MAX_ROW if nest.passes > 1 else 8192):
-        rereads = online.with_online_sums(nest).passes > 1
-        inner = min(_power_of_two(max(length, 128)), 16384 if rereads else 4096)
-        return Tiling(1, inner, _warps(inner, 16, 32), 0, aligns=aligns)
-    inner, steps = _steps(length, 256)
-    rows = max(min(2048 // (inner * steps), max(count // enough, 128 // inner)), 1)
-    rows = min(_power_of_two(rows + 1) // 2, _power_of_two(count))
-    # With few blocks, latency counts and not bandwidth, so spread each over more threads.
-    per_thread = 16 if count // rows >= enough else 8
-    warps = min(_warps(rows * inner * steps, per_thread, 32), max(rows * inner // 256, 1))
-    return Tiling(rows, inner, warps, steps, aligns=aligns)
+    is_small = count * length <= 1 << 21
+    if may_hold and length <= (_MAX_COLUMN if nest.passes > 1 or is_small else 64):
+        columns = min(columns, max(_power_of_two(8192 // length + 1) // 2, sector), 8 * sector)
+        warps = _warps(columns * length, 16 if is_small else 64, 8)
+        inner = min(max(256 * warps // columns, 1), _power_of_two(length))
+        if length <= 32:
+            inner = _power_of_two(length)
+        return Tiling(columns, inner, warps, ceil_div(length, inner))
+    columns = min(columns, 8 * sector)
+    span = ceil_div(length, parts)
+    rows = min(_power_of_two(span), (4096 if is_small else 2048) // columns)
+    stages = _stages(nest, columns * rows) if span > 2 * rows else 1
+    return Tiling(columns, rows, _warps(columns * rows, 16), 0, stages=stages)
 
 
 def _folding(nest: LoopNest, length: int) -> Tiling:
-    inner, steps = _steps(length, 256)
-    rows = max(1024 // inner, 1)
-    return Tiling(rows, inner, _warps(rows * inner, 8), steps, stages=3)
+    """Few warps with many registers each, since a row waits for all its warps."""
+    warps = _power_of_two(ceil_div(length, 32 * _MAX_PER_THREAD))
+    inner = min(256 * warps, _power_of_two(length))
+    steps = ceil_div(length, inner)
+    stages = _stages(nest, inner * steps) if warps > 1 else 1
+    return Tiling(max(512 // (inner * steps), 1), inner, warps, steps, stages=stages)
 
 
 def choose_tiling(nest: LoopNest) -> Tiling:

@@ -195,6 +195,8 @@ class ValuePrinter:
             else self.value(x)
             for x in n.args
         ]
+        if ranges.divides_negatives(n):
+            args[0] = f"signed({args[0]})"
         return expressions.elementwise(n.op, n.dtype, args)
 
     def load_arguments(self, n: Node, index: Index) -> list[str]:

@@ -74,7 +74,9 @@ def test_online_sums_in_loops_and_in_parts(aligns, dim, width, parts, tiled, mon
     x[3, 50], x[4, 1], x[5] = math.inf, math.nan, torch.finfo(x.dtype).min
     y[1, -1], y[2, 0], y[3] = math.inf, math.nan, y[3] * 1e15
     x, y = (t if dim else t.t().contiguous() for t in (x, y))
-    check(fn, x, y, rtol=1e-5, atol=1e-5)
+    kernels = check(fn, x, y, rtol=1e-5, atol=1e-5)
+    if width == 131 and parts != 7:
+        assert_all_compile([kernel.source for kernel in kernels])
 
 
 @pytest.mark.parametrize("shape, dim", [((3, 40003), 1), ((2, 70001), 1), ((5000, 9), 0)])
@@ -82,7 +84,9 @@ def test_a_large_mean_does_not_cancel_a_variance(shape, dim, device):
     x = torch.randn(shape, device=device) + 1e4
     jitted = thunderlite.jit(lambda x: x.var(dim), executors=["triton"], fullgraph=True)
     torch.testing.assert_close(jitted(x), x.double().var(dim).float(), rtol=1e-4, atol=0)
-    assert sum(k.get_kernel_source().count("for start") for k in thunderlite.last_kernels(jitted)) == 1
+    assert (
+        sum(k.get_kernel_source().count("for start") for k in thunderlite.last_kernels(jitted)) == 1
+    )
 
 
 @pytest.mark.parametrize("parts", [2, 5])
@@ -116,7 +120,9 @@ def test_rows_and_columns_in_one_pass(rows, width, device):
 
     g, x = integers(2, rows, width, device=device)
     first, _ = check(fn, g, x.clone(), integers(width, device=device), kernels=2, exact=True)
-    assert first.get_kernel_source().count("tl.load(in0") == first.get_kernel_source().count("tl.store(out0")
+    assert first.get_kernel_source().count("tl.load(in0") == first.get_kernel_source().count(
+        "tl.store(out0"
+    )
     assert "for xstart" in first.get_kernel_source()
 
 

@@ -10,13 +10,12 @@ import torch
 
 class Card(NamedTuple):
     multiprocessors: int
-    # The threads that one multiprocessor runs at a time, and the shared memory of a block.
-    threads: int
+    # The most shared memory that a block may have.
     shared_bytes: int
 
 
 # Plans for tensors that are on no GPU are made for this card.
-H100 = Card(132, 2048, 227 << 10)
+H100 = Card(132, 227 << 10)
 
 
 @functools.cache
@@ -24,8 +23,6 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda" or not torch.cuda.is_available():
         return H100
     found = torch.cuda.get_device_properties(device)
-    return Card(
-        found.multi_processor_count,
-        found.max_threads_per_multi_processor,
-        found.shared_memory_per_block_optin,
-    )
+    # Older versions of PyTorch don't tell, and every card has 48 KiB.
+    shared_bytes = getattr(found, "shared_memory_per_block_optin", 48 << 10)
+    return Card(found.multi_processor_count, shared_bytes)

@@ -13,6 +13,7 @@ from thunderlite.ir import sizes
 
 # From here on, the last block of a row wastes little.
 _LONG_ROW = 8192
+_SHORT_ROW = 100
 
 
 def _extent(variables: Iterable[Var]) -> int:
@@ -64,12 +65,17 @@ def transposed_width(nest: LoopNest) -> int | None:
 
 
 def row_width(nest: LoopNest) -> int | None:
-    """The length of a pointwise kernel's rows, if they are long and it loads one value for each."""
+    """The length of a pointwise kernel's rows, if it loads one value for each.
+
+    Short rows of whole wide accesses don't count, since a thread sees that its elements share one.
+    """
     for _, index in nest.accesses:
         digits = [a for a in index.terms if isinstance(a, Digit) and a.base == Index.of(nest.x)]
         if digits and len(digits) == len(index.terms):
             width = min((digit.divisor for digit in digits), key=sizes.hint)
-            if type(width) is int and width >= _LONG_ROW and quotient(nest.x.size, width):
+            if type(width) is not int or not quotient(nest.x.size, width):
+                continue
+            if width >= _LONG_ROW or (width >= _SHORT_ROW and width * nest.itemsize % 16):
                 return width
     return None
 
@@ -97,7 +103,9 @@ def unaligned_rows(nest: LoopNest) -> Rows | None:
     if r is None or type(r.size) is not int:
         return None
     scattered = {store.buffer for store in nest.stores if store.scatters}
-    starts = ((b.meta.dtype.itemsize, row_start(i, r)) for b, i in nest.accesses if b not in scattered)
+    starts = (
+        (b.meta.dtype.itemsize, row_start(i, r)) for b, i in nest.accesses if b not in scattered
+    )
     rows = [(itemsize, start) for itemsize, start in starts if start is not None]
     if not rows:
         return None

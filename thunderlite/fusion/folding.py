@@ -12,9 +12,11 @@ from thunderlite.fusion.index import Index, Var
 from thunderlite.fusion.loops import Buffer, LoopNest, Store, node
 from thunderlite.ir import TensorMeta, sizes
 
-# How many running totals a block has registers for, and the longest row that it holds with them.
-MAX_TOTALS = 16384
-_MAX_WIDTH = 8192
+# How many columns a multiprocessor has registers for, and how many running totals a block has.
+_MAX_WIDTH = 10240
+MAX_TOTALS = 20480
+# Rows that don't move in wide accesses need more registers.
+_MAX_ODD_WIDTH = 1024
 # A block folds at least this many rows, so the scratch is small next to the input.
 _MIN_ROWS = 16
 
@@ -23,10 +25,10 @@ def part_count(stage: LoopNest) -> int:
     """How many blocks share the rows. 1 if a kernel of its own is quicker."""
     assert stage.r is not None
     rows, width = sizes.hint(stage.r.size), stage.x.size
-    if type(width) is not int or width > _MAX_WIDTH:
+    if type(width) is not int or width > (_MAX_ODD_WIDTH if width % 8 else _MAX_WIDTH):
         return 1
     card = card_of(stage.device)
-    resident = card.multiprocessors * min(_MAX_WIDTH // width, 8)
+    resident = card.multiprocessors * min(_MAX_WIDTH // width, 16)
     parts = min(resident, rows // _MIN_ROWS)
     return max(parts, 1) if width <= 1024 or 3 * parts >= card.multiprocessors else 1
 

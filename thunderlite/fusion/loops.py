@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ _COSTS = {
     **dict.fromkeys(("abs", "neg", "add", "sub", "mul", "maximum", "minimum", "copysign"), 1),
     **dict.fromkeys(("eq", "ne", "lt", "le", "ceil", "floor", "round", "trunc"), 1),
     **{f"bitwise_{name}": 1 for name in ("not", "and", "or", "xor", "left_shift", "right_shift")},
-    **{"rsqrt": 3, "div": 8, "sqrt": 8},
+    **{"rsqrt": 3, "quick_exp": 3, "div": 8, "sqrt": 8},
 }
 LIBRARY_COST = 12
 # The elementwise prim of each reduction.
@@ -83,8 +84,7 @@ class Node:
             self.vars = frozenset(var for var in self.vars if var.name != gone)
         # These count a shared operand once for each use, so they also bound what inlining makes.
         self.size: int = min(1 + sum(x.size for x in self.operands), 1 << 30)
-        own_cost = _COSTS.get(op, LIBRARY_COST) if self.vars else 0
-        self.cost: int = min(own_cost + sum(x.cost for x in self.operands), 1 << 30)
+        self.cost: int = min(own_cost(self) + sum(x.cost for x in self.operands), 1 << 30)
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -92,6 +92,10 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}>"
+
+
+def own_cost(n: Node) -> int:
+    return _COSTS.get(n.op, LIBRARY_COST) if n.vars else 0
 
 
 _nodes: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
@@ -103,6 +107,10 @@ def _folded(op: str, dtype: torch.dtype, args: tuple[Node, ...], index: Any) -> 
         return args[1] if first else args[2]
     if op == "after" and len(args) == 1:
         return args[0]
+    if op == "div" and dtype.is_floating_point and args[1].op == "constant":
+        fraction, exponent = math.frexp(args[1].data)
+        if abs(fraction) == 0.5 and abs(exponent) < 100:  # Then the reciprocal is exact.
+            return node("mul", dtype, args[0], constant(1 / args[1].data, dtype))
     if op == "load" and first is False:
         return constant(0, dtype)
     if op == "convert" and first is not None and (dtype.is_floating_point or type(first) is int):
@@ -321,6 +329,10 @@ class Batch:
     @property
     def origins(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for nest in self.members for name in nest.origins))
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return tuple(store for nest in self.members for store in nest.stores)
 
     @property
     def buffers(self) -> list[Buffer]:

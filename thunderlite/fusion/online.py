@@ -56,7 +56,7 @@ def _in_one_pass(r: Var, n: Node) -> Node:
         return n
     (term,) = n.args
     is_square = term.op == "mul" and term.args[0] is term.args[1]
-    if not (is_square or term.op == "exp") or term.args[0].op != "sub":
+    if not (is_square or term.op in ("exp", "quick_exp")) or term.args[0].op != "sub":
         return n
     v, shift = term.args[0].args
     first = _reduce("sum" if is_square else "amax", v)

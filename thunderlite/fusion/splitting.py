@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 
 from thunderlite.fusion import coalescing, loops, online
-from thunderlite.fusion.card import card_of
+from thunderlite.fusion.card import Card, card_of
 from thunderlite.fusion.index import Index, Var
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store
 from thunderlite.ir import Size, TensorMeta, sizes
@@ -21,6 +21,20 @@ _LAUNCH_ELEMENTS = 32768
 # A part is at least this many rows of a column, so the scratch is small next to the input.
 _MIN_COLUMN_PART = 64
 _MIN_ROW_PART = 4096
+# One multiprocessor has few gathers under way at a time, so each counts as this many elements.
+_GATHER_COST = 32
+
+
+def _gathers(nest: LoopNest) -> bool:
+    """Whether each element of a row comes from a place of its own."""
+    found = (check for _, index in nest.accesses for check in index.nodes)
+    return any(nest.r in check.vars for check in found)
+
+
+def _cut(length: int, blocks: int, shortest: int, card: Card) -> int:
+    """Parts whose length is a power of two, for about eight blocks a multiprocessor."""
+    span = max(length * blocks // (8 * card.multiprocessors), shortest)
+    return -(-length // (1 << (span - 1).bit_length()))
 
 
 def part_count(nest: LoopNest) -> int:
@@ -29,24 +43,22 @@ def part_count(nest: LoopNest) -> int:
         return 1
     card = card_of(nest.device)
     count, length = max(sizes.hint(nest.x.size), 1), sizes.hint(nest.r.size)
-    rereads = online.with_online_sums(nest).passes > 1
+    # A second pass makes one more kernel, and no longer finds its row in the cache.
+    rereads = nest.passes > 1 and bool(nest.row_stores)
     if coalescing.reduces_columns(nest):
-        sector = 32 // nest.itemsize
-        # Unsplit, blocks can be as narrow as a sector, and a second pass finds them in the cache.
-        narrow = -(-count // sector)
-        if length * min(count, sector) <= _LAUNCH_ELEMENTS // (1 if rereads else 2):
+        sector, line = (min(count, size // nest.itemsize) for size in (32, 128))
+        blocks, is_short = -(-count // line), length * sector <= _LAUNCH_ELEMENTS
+        if is_short and (rereads or length * count <= 32 * _LAUNCH_ELEMENTS):
             return 1
-        if narrow >= card.multiprocessors * (1 if rereads else 16):
-            return 1
-        blocks, shortest = -(-count // (8 * sector)), _MIN_COLUMN_PART
-    else:
-        if length <= _LAUNCH_ELEMENTS * (2 if rereads else 1):
-            return 1
-        if count >= card.multiprocessors * (0.5 if rereads else 4):
-            return 1
-        blocks, shortest = count, _MIN_ROW_PART
-    span = max(length * blocks // (8 * card.multiprocessors), shortest)
-    return -(-length // (1 << (span - 1).bit_length()))
+        return (
+            _cut(length, blocks, _MIN_COLUMN_PART, card) if blocks < 4 * card.multiprocessors else 1
+        )
+    weight = _GATHER_COST if _gathers(nest) else 1
+    if length * weight <= _LAUNCH_ELEMENTS * (2 if rereads else 1):
+        return 1
+    if count >= card.multiprocessors * (0.75 if rereads else 4):
+        return 1
+    return _cut(length, count, _MIN_ROW_PART // weight, card)
 
 
 class _Splitter:

@@ -37,8 +37,8 @@ from thunderlite.ir import (
 _MAX_SIZE = 128
 _MAX_SHARED_SIZE = 48
 _MAX_SHARED_COST = 24
-# Below this many elements, computing a value again is quicker than one more launch.
-_MIN_BROADCAST = 1 << 15
+# Below this many instructions, computing a value again is quicker than one more launch.
+_LAUNCH_COST = 1 << 25
 # In an inlined `cat`, each element takes a look at every piece. That is worth storing it only if
 # the pieces are many.
 _FEW_PIECES, _MANY_PIECES = 4, 16
@@ -220,9 +220,9 @@ class Stages:
         self._tensors[t] = self._stored(tensor, t.meta, coalescing.main_index(tensor.value))
 
     def _keep_if_repeated(self, source: TensorProxy, result: TensorProxy) -> None:
-        if self._tensors[source].value.cost >= loops.LIBRARY_COST:
+        if (cost := self._tensors[source].value.cost) >= loops.LIBRARY_COST:
             before, after = sizes.hint(source.numel()), sizes.hint(result.numel())
-            if after >= max(2 * before, _MIN_BROADCAST):
+            if after >= 2 * before and after * cost >= _LAUNCH_COST:
                 self._keep(source)
 
     def _scatter(self, prim: BoundSymbol) -> _Tensor:
@@ -285,7 +285,9 @@ class Stages:
         order = [var for var in coalescing.memory_order(every, main) if var.size != 1]
         reduced = [var for var in order if every.index(var) in dims]
         kept = [var for var in order if var not in reduced]
-        buffer = self._scratch(meta, [1 if d in dims else n for d, n in enumerate(meta.shape)], kept)
+        buffer = self._scratch(
+            meta, [1 if d in dims else n for d, n in enumerate(meta.shape)], kept
+        )
         (x, outer), (r, inner) = _loops(kept, "x"), _loops(reduced, "r")
         value = node("reduce", meta.dtype, loops.rewrite(value, outer | inner), data=kind)
         self.nests.append(LoopNest(x, r, (Store(buffer, Index.of(x), value),), tensor.origins))

@@ -10,7 +10,7 @@ from thunderlite.ops import prims
 from thunderlite.ops.builder import Builder, Value, require
 from thunderlite.ops.lowering import lowers
 from thunderlite.ops.norms import affine, floats, per_channel, trailing
-from thunderlite.ops.reductions import Dims, mean, reduced_dims
+from thunderlite.ops.reductions import Dims, quick_mean, reduced_dims
 
 
 def with_gradient(grad: Value, x: Value) -> tuple[Value, Value]:
@@ -36,7 +36,7 @@ def softmax_backward(b: Builder, grad: Value, y: Value, dim: int, input_dtype: A
 @lowers("_log_softmax_backward_data")
 def log_softmax_backward(b: Builder, grad: Value, y: Value, dim: int, input_dtype: Any) -> Value:
     grad, y = with_gradient(grad, y)
-    return grad - prims.exp(y) * prims.sum(grad, reduced_dims(y, dim))
+    return grad - prims.quick_exp(y) * prims.sum(grad, reduced_dims(y, dim))
 
 
 def _per_row(saved: Value, x: Value, dims: Dims) -> Value:
@@ -53,8 +53,8 @@ def layer_norm_backward(b: Builder, grad: Value, x: Value, *rest: Any) -> tuple[
     (grad, x), dims = with_gradient(grad, x), trailing(x, shape, weight, bias)
     scale = _per_row(scale, x, dims)
     normal, weighted = (x - _per_row(center, x, dims)) * scale, affine(grad, weight, None, shape)
-    along = mean(weighted * normal, dims)
-    of_input = (weighted - mean(weighted, dims) - normal * along) * scale
+    along = quick_mean(weighted * normal, dims)
+    of_input = (weighted - quick_mean(weighted, dims) - normal * along) * scale
     return of_input, _over_rows(grad * normal, dims), _over_rows(grad, dims)
 
 
@@ -64,7 +64,7 @@ def rms_norm_backward(b: Builder, grad: Value, x: Value, *rest: Any) -> tuple[Va
     (grad, x), dims = with_gradient(grad, x), trailing(x, shape, weight)
     scale = _per_row(scale, x, dims)
     normal, weighted = x * scale, affine(grad, weight, None, shape)
-    of_input = (weighted - normal * mean(weighted * normal, dims)) * scale
+    of_input = (weighted - normal * quick_mean(weighted * normal, dims)) * scale
     return of_input, _over_rows(grad * normal, dims)
 
 

@@ -12,7 +12,7 @@ from thunderlite.ir import Size, sizes
 from thunderlite.ops import prims
 from thunderlite.ops.builder import Builder, Value, require
 from thunderlite.ops.lowering import lowers
-from thunderlite.ops.reductions import Dims, mean, reduced_dims, widened
+from thunderlite.ops.reductions import Dims, mean, quick_mean, reduced_dims, widened
 
 
 def floats(x: Value) -> Value:
@@ -22,7 +22,7 @@ def floats(x: Value) -> Value:
 
 def _softmax(x: Value, dims: Dims) -> tuple[Value, Value]:
     peak = prims.amax(x, dims)
-    weights = prims.exp(x - peak)
+    weights = prims.quick_exp(x - peak)
     return weights * (1 / prims.sum(weights, dims)), peak
 
 
@@ -41,7 +41,7 @@ def safe_softmax(b: Builder, x: Value, dim: int, dtype: torch.dtype | None = Non
 def log_softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
     x, dims = floats(x), reduced_dims(x, dim)
     shifted = x - prims.amax(x, dims)
-    return shifted - prims.log(prims.sum(prims.exp(shifted), dims))
+    return shifted - prims.log(prims.sum(prims.quick_exp(shifted), dims))
 
 
 def affine(x: Value, weight: Value | None, bias: Value | None, shape: Sequence[Size]) -> Value:
@@ -54,7 +54,7 @@ def _standardized(x: Value, dims: Dims, eps: Any) -> tuple[Value, Value, Value]:
     require(0 not in x.shape)
     center = mean(x, dims)
     deviation = x - center
-    scale = prims.rsqrt(mean(deviation * deviation, dims) + eps)
+    scale = prims.rsqrt(quick_mean(deviation * deviation, dims) + eps)
     return deviation * scale, center, scale
 
 
@@ -81,9 +81,10 @@ def layer_norm(
 def rms_norm(
     b: Builder, x: Value, shape: Sequence[Size], weight: Any = None, eps: Any = None
 ) -> tuple[Value, ...]:
+    require(0 not in x.shape)
     x = floats(x)
     eps = torch.finfo(x.dtype).eps if eps is None else eps
-    scale = prims.rsqrt(mean(x * x, trailing(x, shape, weight)) + eps)
+    scale = prims.rsqrt(quick_mean(x * x, trailing(x, shape, weight)) + eps)
     require(sizes.numel(scale.shape) == b.output[1].numel())
     return affine(x * scale, weight, None, shape), scale.reshape(b.output[1].shape)
 

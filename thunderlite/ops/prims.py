@@ -84,6 +84,11 @@ hypot = _elementwise("hypot")
 pow = _elementwise("pow")
 
 
+# It may err as much as rounding its argument a few times would. That is for an argument that was
+# itself just rounded, as in a softmax.
+quick_exp = _elementwise("quick_exp", reference=torch.exp)
+
+
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 

@@ -39,6 +39,12 @@ def mean(x: Value, dims: Dims) -> Value:
     return prims.sum(x, dims) / count(x, dims)
 
 
+def quick_mean(x: Value, dims: Dims) -> Value:
+    """With no division for a whole row to wait for. The last bit may be off."""
+    total = count(x, dims)
+    return prims.sum(x, dims) * (1 / total) if type(total) is int else mean(x, dims)
+
+
 def _nonempty(x: Value, dims: Dims) -> Value:
     """For reductions that raise when there is nothing to reduce."""
     require(
@@ -218,4 +224,4 @@ def _logsumexp(b: Builder, x: Value, dims: Dims) -> Value:
     x = widened(x.to(b.output.dtype))
     peak = prims.amax(x, dims)
     peak = prims.where(prims.abs(peak).eq(math.inf), 0, peak)
-    return prims.log(prims.sum(prims.exp(x - peak), dims)) + peak
+    return prims.log(prims.sum(prims.quick_exp(x - peak), dims)) + peak
