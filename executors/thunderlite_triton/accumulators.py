@@ -125,9 +125,8 @@ class Deviation(Accumulator):
         assert p.r is not None
         counts = p.assign("t", f"(({length} + RBLOCK - 1 - {p.lanes(p.r)}) // RBLOCK).to({dtype})")
         self.count = p.assign("t", f"tl.sum({counts})")
-        mean = p.assign(
-            "t", f"{reduce('sum', f'{counts} * {self.mean}')} / tl.maximum({self.count}, 1.0)"
-        )
+        total = reduce("sum", f"{counts} * {self.mean}")
+        mean = p.assign("t", f"{total} / tl.maximum({self.count}, 1.0)")
         gap = p.assign("t", f"{self.mean} - {mean}")
         self.total = p.assign("t", reduce("sum", f"{self.total} + {counts} * {gap} * {gap}"))
         self.mean = mean

@@ -231,7 +231,7 @@ class LoopPrinter(RowPrinter):
             self.eviction = {n: "evict_first" for loads in streamed[:i] for n in loads}
             self.eviction |= {n: "evict_last" for loads in streamed[i + 1 :] for n in loads}
             # Each pass starts where the last one ended, since that part is surest to be cached.
-            turns = self.tiling.turns and i % 2 == 1
+            turns = self.tiling.turns and i % 2 == 1 and not self.span
             turns = turns and all(n.data != "deviation" for n in reductions)
             self.loop(reductions, self.row_stores if i == len(work) - 1 else (), edges, turns)
         self.finish(self.results)
@@ -250,10 +250,12 @@ class LoopPrinter(RowPrinter):
                 self.load_early(needed)
         bounds, start = f"{self.low}, {self.high}, RBLOCK", "start"
         if backwards:
-            start = f"{self.number((ceil_div(self.covered, self.tiling.inner) - 1) * self.tiling.inner)} - start"
+            last = (ceil_div(self.covered, self.tiling.inner) - 1) * self.tiling.inner
+            start = f"{self.number(last)} - start"
         is_whole = type(self.covered) is int and self.covered % self.tiling.inner == 0
         with self.within(f"for start in {expressions.loop(bounds, self.tiling.stages)}"):
-            with self.inside(self.open_segment(start, None if is_whole else self.high)):
+            segment = self.open_segment(start, None if is_whole else self.high)
+            with self.inside(segment):
                 self.load_early(needed)
                 self.compute(roots)
                 for total in totals:

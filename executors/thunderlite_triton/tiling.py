@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from thunderlite.fusion import coalescing, loops, online, proofs
+from thunderlite.fusion import coalescing, loops, online, proofs, splitting
 from thunderlite.fusion.card import card_of
 from thunderlite.fusion.loops import LoopNest
 from thunderlite.ir import Size, sizes
@@ -158,7 +158,7 @@ def _columns(nest: LoopNest, count: int, length: int, may_hold: bool) -> Tiling:
     # Wide blocks use the memory best, but there must be enough of them.
     columns = _power_of_two(count * parts // _enough_blocks(nest))
     columns = min(max(columns, sector), _power_of_two(count))
-    is_small = count * length <= 1 << 21
+    is_small = count * length <= splitting.SMALL
     if may_hold and length <= (_MAX_COLUMN if nest.passes > 1 or is_small else 64):
         columns = min(columns, max(_power_of_two(8192 // length + 1) // 2, sector), 8 * sector)
         warps = _warps(columns * length, 16 if is_small else 64, 8)

@@ -64,7 +64,7 @@ def test_rows_are_covered_once(chosen, width, tiled, device):
 def test_online_sums_in_loops_and_in_parts(aligns, dim, width, parts, tiled, monkeypatch, device):
     def fn(x, y):
         norm = (y - y.mean(dim, keepdim=True)) / y.std(dim, keepdim=True)
-        return x.softmax(dim), x.logsumexp(dim), *torch.var_mean(y, dim), norm
+        return x.softmax(dim), x.logsumexp(dim), y.var(dim), y.mean(dim), norm
 
     tiled(lambda nest: Tiling(2, 32, 1, int(not nest.reduces), aligns=aligns))
     monkeypatch.setattr(splitting, "part_count", lambda nest: parts)
@@ -199,7 +199,7 @@ def test_different_small_kernels_share_a_launch(device):
         return a + 1, b.t() * b[0, 0], c[index], (b * 2).amax(1), c.amin(1)
 
     args = (integers(*shape, device=device) for shape in ((7,), (90, 80), (5, 100)))
-    kernels = check(fn, *args, torch.tensor([4, -1], device=device), kernels=2, exact=True)
+    kernels = check(fn, *args, torch.tensor([4, -1], device=device), kernels=1, exact=True)
     assert_all_compile([kernel.source for kernel in kernels])
 
 

@@ -15,6 +15,7 @@ _MAX_PARAMETERS = 480
 # Different kernels get the registers of the hungriest one, and compile as one. That pays only
 # while they are so small that their launches count.
 _MAX_MIXED_BYTES = 1 << 23
+_TINY_BYTES = 1 << 20
 _MAX_MIXED_NODES = 256
 _MAX_MIXED = 8
 # The scratch of all members is alive at once.
@@ -75,15 +76,21 @@ def _parameters(nest: LoopNest) -> int:
     return len(nest.buffers) + sum(n.op == "number" for n in nest.nodes)
 
 
+def _nbytes(nest: LoopNest) -> int:
+    return sum(sizes.hint(buffer.nbytes) for buffer in nest.buffers)
+
+
 def _is_small(nest: LoopNest) -> bool:
-    return sum(sizes.hint(buffer.nbytes) for buffer in nest.buffers) <= _MAX_MIXED_BYTES
+    return _nbytes(nest) <= _MAX_MIXED_BYTES
 
 
-def _kind(nest: LoopNest) -> Hashable:
-    """Kernels of one kind want about as many threads in a block."""
-    if nest.r is None or not nest.reduces:
-        return None
-    return coalescing.reduces_columns(nest), min(sizes.hint(nest.r.size), 1 << 14).bit_length() // 3
+def _kinds(nest: LoopNest) -> list[Hashable]:
+    """Small kernels mix if they want about as many threads in a block. Tiny ones don't care."""
+    kind: Hashable = "pointwise"
+    if nest.r is not None and nest.reduces:
+        length = min(sizes.hint(nest.r.size), 1 << 14)
+        kind = coalescing.reduces_columns(nest), length.bit_length() // 3
+    return [kind] * _is_small(nest) + ["tiny"] * (_nbytes(nest) <= _TINY_BYTES)
 
 
 def _may_batch(nest: LoopNest, lasting: set[Buffer]) -> bool:
@@ -109,7 +116,7 @@ def batched(
         needs = [written.get(s, -1) for s in loads | stores] + [read.get(s, -1) for s in stores]
         form, keys = None, []
         if _may_batch(nest, lasting):
-            keys = [form := _form(nest), *[_kind(nest)] * _is_small(nest)]
+            keys = [form := _form(nest), *_kinds(nest)]
         open_ones = (latest[k] for k in keys if k in latest and latest[k].position > max(needs))
         launch = next((other for other in open_ones if other.takes(nest, form)), None)
         if launch is None:

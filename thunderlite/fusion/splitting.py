@@ -18,6 +18,8 @@ from thunderlite.ir import Size, TensorMeta, sizes
 
 # A launch takes about as long as one block needs for this many elements.
 _LAUNCH_ELEMENTS = 32768
+# Up to this many elements, narrow blocks lose less than one more launch costs.
+SMALL = 1 << 22
 # A part is at least this many rows of a column, so the scratch is small next to the input.
 _MIN_COLUMN_PART = 64
 _MIN_ROW_PART = 4096
@@ -48,7 +50,7 @@ def part_count(nest: LoopNest) -> int:
     if coalescing.reduces_columns(nest):
         sector, line = (min(count, size // nest.itemsize) for size in (32, 128))
         blocks, is_short = -(-count // line), length * sector <= _LAUNCH_ELEMENTS
-        if is_short and (rereads or length * count <= 32 * _LAUNCH_ELEMENTS):
+        if is_short and (rereads or length * count <= SMALL):
             return 1
         return (
             _cut(length, blocks, _MIN_COLUMN_PART, card) if blocks < 4 * card.multiprocessors else 1
