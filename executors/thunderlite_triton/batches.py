@@ -1,102 +1,133 @@
 """Prints a batch: a function for each different member, and a kernel that picks a block's work.
 
-Triton can't index its parameters, so a tree of branches looks up the buffers. A table in device
-memory would have to be copied there on each call.
+Members with one function have their arguments side by side among the kernel's parameters, and a
+block reads those as a table. Triton has no words for that, so one line of PTX does it. Branches that
+name the parameters would make each thread load them all, and a table in device memory would have to
+be copied there on each call.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from thunderlite.fusion.batching import is_elementwise
-from thunderlite.fusion.loops import Batch, LoopNest
+from thunderlite.fusion.loops import Batch, Buffer, LoopNest
 from thunderlite_triton import expressions
 from thunderlite_triton.bodies import printer_for
+from thunderlite_triton.compiler import alignment
 from thunderlite_triton.flat import FlatPrinter
 from thunderlite_triton.tiling import shared_tiling
 
 
+class _Function(NamedTuple):
+    pointers: tuple[tuple[str, torch.dtype], ...]
+    numbers: tuple[tuple[str, torch.dtype], ...]
+    lines: tuple[str, ...]
+
+
 class _Call(NamedTuple):
-    arguments: list[str]
+    buffers: list[Buffer]
+    numbers: list[Any]
     blocks: int
 
 
+def _parameter_helper(kernel: str) -> str:
+    """The parameter at a position, which has the type of `like`. Each takes 8 bytes."""
+    code = f"{{ .reg .u64 a; mov.u64 a, {kernel}_param_0; mad.wide.u32 a, $1, 8, a; "
+    lines = (
+        f'code: tl.constexpr = "{code}ld.param.u64 $0, [a]; }}"',
+        'value = tl.inline_asm_elementwise(code, "=l,r", [position], tl.int64, True, 1)',
+        "if like.dtype.is_ptr():",
+        f"    {alignment(16)}",
+        "    return tl.multiple_of(value.to(like.dtype), ALIGNMENT)",
+        "else:",
+        "    return value.to(like.dtype, bitcast=True)",
+    )
+    return expressions.function("parameter", ["position", "like"], [f"    {x}" for x in lines])
+
+
 class BatchPrinter:
-    def __init__(self, batch: Batch) -> None:
-        self.pointers = {buffer: f"ptr{i}" for i, buffer in enumerate(batch.buffers)}
-        self.numbers: dict[Any, tuple[str, torch.dtype]] = {}
+    def __init__(self, batch: Batch, name: str) -> None:
+        self.name = name
+        # The parameters of the kernel. A buffer may be among them more than once.
+        self.pointers: list[tuple[Buffer, str]] = []
+        self.numbers: list[tuple[Any, str, torch.dtype]] = []
         self.lines: list[str] = []
-        self.functions: list[str] = []
+        self.functions: dict[str, str] = {}
         self.num_warps = 1
         self.any_length = [n for n in batch.members if is_elementwise(n) and n.x.size < 1 << 30]
-        self.tiling = self.any_length and shared_tiling(self.any_length)
-        # The calls of each function, by its parameters, their types, and its lines.
-        self.calls: dict[tuple[tuple[str, ...], Any, tuple[str, ...]], list[_Call]] = {}
+        self.tiling = shared_tiling(self.any_length) if self.any_length else None
+        self.calls: dict[_Function, list[_Call]] = {}
         for nest in batch.members:
             self.add(nest)
+        self.pointer_count = sum(len(c.buffers) for calls in self.calls.values() for c in calls)
 
     def add(self, nest: LoopNest) -> None:
-        lengths = [str(nest.x.size)] * (nest in self.any_length)
-        p = (
-            FlatPrinter(nest, self.tiling, "length")
-            if self.tiling and lengths
-            else printer_for(nest)
-        )
+        tiling = self.tiling if nest in self.any_length else None
+        p = FlatPrinter(nest, tiling, "length") if tiling else printer_for(nest)
         blocks = p.body("block")
         self.num_warps = max(self.num_warps, p.num_warps)
-        for value, (_, dtype) in p.numbers.items():
-            self.numbers.setdefault(value, (f"number{len(self.numbers)}", dtype))
-        parameters = [*p.pointers.values(), *(name for name, _ in p.numbers.values())]
-        arguments = [*map(self.pointers.__getitem__, p.pointers)]
-        arguments += (self.numbers[value][0] for value in p.numbers)
-        types = *(b.meta.dtype for b in p.pointers), *(dtype for _, dtype in p.numbers.values())
-        key = (*parameters, *["length"] * len(lengths)), types, tuple(p.lines)
-        self.calls.setdefault(key, []).append(_Call(arguments + lengths, blocks))
+        pointers = tuple((name, buffer.meta.dtype) for buffer, name in p.pointers.items())
+        numbers = (*p.numbers.values(), *[("length", torch.int64)] * bool(tiling))
+        call = _Call(list(p.pointers), [*p.numbers, *[nest.x.size] * bool(tiling)], blocks)
+        self.calls.setdefault(_Function(pointers, numbers, tuple(p.lines)), []).append(call)
 
-    def branch(self, starts: Sequence[int], indent: str, leaf: Callable[[int, str], None]) -> None:
-        """Print `leaf` for the last of `starts` that the block has reached."""
+    def add_row(self, function: _Function, call: _Call, first: int) -> list[str]:
+        """The new parameters: the call's first block, and its arguments."""
+        pointers = [(b, f"ptr{i}") for i, b in enumerate(call.buffers, len(self.pointers))]
+        types = torch.int64, *(dtype for _, dtype in function.numbers)
+        values = enumerate(zip((first, *call.numbers), types), len(self.numbers))
+        numbers = [(value, f"number{i}", dtype) for i, (value, dtype) in values]
+        self.pointers += pointers
+        self.numbers += numbers
+        return [row[1] for row in (numbers[0], *pointers, *numbers[1:])]
 
-        def between(low: int, high: int, indent: str) -> None:
-            if high - low == 1:
-                return leaf(low, indent)
-            middle = (low + high) // 2
-            self.lines.append(f"{indent}if block < {starts[middle]}:")
-            between(low, middle, indent + "    ")
-            self.lines.append(f"{indent}else:")
-            between(middle, high, indent + "    ")
+    def call(self, name: str, function: _Function, first: int) -> list[str]:
+        """The lines that find the member of a block, and call its function."""
+        calls, lines = self.calls[function], []
+        pointers, numbers = len(self.pointers), self.pointer_count + len(self.numbers)
+        starts = itertools.accumulate((call.blocks for call in calls), initial=first)
+        arguments, *_ = (self.add_row(function, c, start) for c, start in zip(calls, starts))
+        if len(calls) > 1:
+            self.functions.setdefault("parameter", _parameter_helper(self.name))
+            wide, narrow = len(function.pointers), 1 + len(function.numbers)
+            lines += [
+                "member = block * 0",
+                f"for bit in tl.static_range({(len(calls) - 1).bit_length() - 1}, -1, -1):",
+                f"    later = tl.minimum(member + (1 << bit), {len(calls) - 1})",
+                f"    start = parameter({numbers} + {narrow} * later, {arguments[0]})",
+                "    member = tl.where(start.to(tl.int32) <= block, later, member)",
+            ]
+            places = [f"{numbers + i} + {narrow} * member" for i in range(narrow)]
+            places[1:1] = (f"{pointers + i} + {wide} * member" for i in range(wide))
+            lines += (f"{x}_own = parameter({at}, {x})" for at, x in zip(places, arguments))
+            arguments = [f"{x}_own" for x in arguments]
+        arguments[0] = f"block - {arguments[0]}.to(tl.int32)"
+        if function.numbers and function.numbers[-1][0] == "length":
+            arguments[-1] = self.length(arguments[-1], calls)
+        return [*lines, f"{name}({', '.join(arguments)})"]
 
-        between(0, len(starts), indent)
-
-    def call(
-        self, name: str, parameters: Sequence[str], calls: list[_Call], first: int, indent: str
-    ) -> None:
-        starts = [*itertools.accumulate((call.blocks for call in calls[:-1]), initial=first)]
-        rows = [[str(start), *call.arguments] for start, call in zip(starts, calls)]
-        # Only what differs between the calls is looked up.
-        names = [f"{name}_{parameter}" for parameter in ("first", *parameters)]
-        varying = [i for i, column in enumerate(zip(*rows)) if len(set(column)) > 1]
-
-        def look_up(row: int, indent: str) -> None:
-            self.lines += (f"{indent}{names[i]} = {rows[row][i]}" for i in varying)
-
-        self.branch(starts, indent, look_up)
-        start, *arguments = (names[i] if i in varying else x for i, x in enumerate(rows[0]))
-        self.lines.append(f"{indent}{name}({', '.join([f'block - {start}', *arguments])})")
+    def length(self, name: str, calls: Sequence[_Call]) -> str:
+        """In this form Triton sees that a mask ends between two wide accesses."""
+        is_round = all(call.numbers[-1] % 8 == 0 for call in calls)
+        return f"({name}.to(tl.int32) >> 3) * 8" if is_round else f"{name}.to(tl.int32)"
 
     def body(self, block: str) -> int:
-        groups = list(self.calls.items())
-        counts = (sum(call.blocks for call in calls) for _, calls in groups)
-        *starts, total = itertools.accumulate(counts, initial=0)
-
-        def call(i: int, indent: str) -> None:
-            (parameters, _, lines), calls = groups[i]
-            self.functions.append(expressions.function(f"body{i}", ["block", *parameters], lines))
-            self.call(f"body{i}", parameters, calls, starts[i], indent)
-
         self.lines.append(f"    block = {block}")
-        self.branch(starts, "    ", call)
+        total, count = 0, len(self.calls)
+        for i, (function, calls) in enumerate(self.calls.items()):
+            name, parameters = f"body{i}", [x for x, _ in (*function.pointers, *function.numbers)]
+            self.functions[name] = expressions.function(
+                name, ["block", *parameters], function.lines
+            )
+            lines = self.call(name, function, total)
+            total += sum(call.blocks for call in calls)
+            if count > 1:
+                test = f"{'elif' if i else 'if'} block < {total}:" if i < count - 1 else "else:"
+                lines = [test, *(f"    {line}" for line in lines)]
+            self.lines += (f"    {line}" for line in lines)
         return total

@@ -14,6 +14,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 
+def alignment(nbytes: int) -> str:
+    """The statement that says how aligned the pointers are which a kernel looks up."""
+    return f"ALIGNMENT: tl.constexpr = {nbytes}"
+
+
 class Source(NamedTuple):
     """All that is needed to compile a kernel."""
 
@@ -64,6 +69,8 @@ def compile_source(source: Source, capability: int, unaligned: Sequence[int] = (
         "debug": source.has_asserts,
         "sanitize_overflow": False,
     }
+    if unaligned:
+        source = source._replace(text=source.text.replace(alignment(16), alignment(1)))
     try:
         fn = define(source)[source.name]
         tree = triton.compiler.ASTSource(fn, dict(source.signature), {}, aligned)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -152,8 +153,16 @@ class InterpretedKernel:
             source._replace(text=source.text.replace("tl.range(", "range("))
         )
         namespace.update(libdevice=_Libdevice(), range=_range, flushed_exp2=_Libdevice().exp2)
+        namespace.update(parameter=self._parameter)
         self._fn = namespace[source.name]
+        self._names = [name for name, _ in source.signature]
         self._types = [kind for _, kind in source.signature]
+
+    def _parameter(self, position: Any, like: Any) -> Any:
+        """The kernel calls it directly."""
+        value = sys._getframe(1).f_locals[self._names[position.handle.data.item()]]
+        assert value.dtype == like.dtype
+        return value
 
     def run(self, blocks: int, args: Sequence[Any]) -> None:
         # Left to itself, the interpreter picks the type of a number by its value.

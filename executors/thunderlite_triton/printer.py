@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from thunderlite_triton.batches import BatchPrinter
 from thunderlite_triton.bodies import printer_for
 from thunderlite_triton.compiler import Source
 from thunderlite_triton.tiling import Tiling
+from thunderlite_triton.values import ValuePrinter
 
 _MAX_NAME_PARTS = 5
 _DULL_NAMES = ("to_copy", "clone", "copy")
@@ -37,38 +38,47 @@ def _name(origins: Iterable[str]) -> str:
     return "_".join(["triton", *telling[:_MAX_NAME_PARTS]])
 
 
-def _source(
+def _is_round(size: Size) -> bool:
+    return proofs.quotient(size, 16) is not None
+
+
+def _printed(
     name: str,
-    pointers: Mapping[Buffer, str],
-    numbers: Mapping[Any, tuple[str, torch.dtype]],
-    functions: Sequence[str],
-    lines: Sequence[str],
-    num_warps: int,
-) -> Source:
-    typed = (f"{n}: {expressions.type_name(dtype)}" for n, dtype in numbers.values())
-    kernel = expressions.function(name, [*pointers.values(), *typed], lines)
+    pointers: Sequence[tuple[Buffer, str]],
+    numbers: Sequence[tuple[Any, str, torch.dtype]],
+    functions: Iterable[str],
+    printer: ValuePrinter | BatchPrinter,
+    blocks: Size,
+) -> PrintedKernel:
+    typed = (f"{n}: {expressions.type_name(dtype)}" for _, n, dtype in numbers)
+    kernel = expressions.function(name, [*(p for _, p in pointers), *typed], printer.lines)
     code = "\n\n".join([*functions, kernel])
     code = "\n\n".join([*expressions.helpers_for(code), code])
     imports = "import triton\nimport triton.language as tl\n"
     if "libdevice." in code:
         imports += "from triton.language.extra import libdevice\n"
     signature = (
-        *((p, "*" + expressions.signature_type(b.meta.dtype)) for b, p in pointers.items()),
-        *((n, expressions.signature_type(dtype)) for n, dtype in numbers.values()),
+        *((p, "*" + expressions.signature_type(b.meta.dtype)) for b, p in pointers),
+        *((n, expressions.signature_type(dtype)) for _, n, dtype in numbers),
     )
-    multiples = tuple(
-        n
-        for value, (n, _) in numbers.items()
-        if sizes.is_symbolic(value) and proofs.quotient(value, 16) is not None
+    multiples = tuple(n for value, n, _ in numbers if sizes.is_symbolic(value) and _is_round(value))
+    text, has_asserts = f"{imports}\n\n{code}", "tl.device_assert" in code
+    source = Source(name, text, signature, printer.num_warps, has_asserts, multiples)
+    return PrintedKernel(
+        source, tuple(b for b, _ in pointers), tuple(n[0] for n in numbers), blocks
     )
-    has_asserts = "tl.device_assert" in code
-    return Source(name, f"{imports}\n\n{code}", signature, num_warps, has_asserts, multiples)
 
 
 def print_kernel(kernel: LoopNest | Batch, tiling: Tiling | None = None) -> PrintedKernel:
     """`tiling` overrides the choice for a loop nest."""
-    p = BatchPrinter(kernel) if isinstance(kernel, Batch) else printer_for(kernel, tiling)
-    blocks = p.body("tl.program_id(0)")
-    functions = p.functions if isinstance(p, BatchPrinter) else ()
-    source = _source(_name(kernel.origins), p.pointers, p.numbers, functions, p.lines, p.num_warps)
-    return PrintedKernel(source, tuple(p.pointers), tuple(p.numbers), blocks)
+    name, block = _name(kernel.origins), "tl.program_id(0)"
+    if isinstance(kernel, Batch):
+        batch = BatchPrinter(kernel, name)
+        blocks = batch.body(block)
+        return _printed(
+            name, batch.pointers, batch.numbers, batch.functions.values(), batch, blocks
+        )
+    printer = printer_for(kernel, tiling)
+    blocks = printer.body(block)
+    numbers = [(value, *parameter) for value, parameter in printer.numbers.items()]
+    return _printed(name, list(printer.pointers.items()), numbers, (), printer, blocks)

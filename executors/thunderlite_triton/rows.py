@@ -171,8 +171,14 @@ class FoldPrinter(HeldPrinter):
                 totals[segment.r, n] = self.assign("acc", text)
         bounds = f"p * XBLOCK, {self.number(self.x.size)}, {self.parts * self.tiling.x}"
         in_loop = [Segment(s.r, s.mask, values=dict(s.values)) for s in segments]
+        # Triton loads only whole blocks ahead of time, so a row would wait for its statistics.
+        statistics = [n for n in self.nest.nodes if n.op == "load" and n.vars == {self.x}]
+        ahead = {n: self.fresh("ahead") for n in statistics if not n.operands}
+        self.load_ahead(ahead, "p * XBLOCK")
         with self.within(f"for xstart in {expressions.loop(bounds, self.tiling.stages)}"):
             self.open_x(self.x_limit())
+            self.names |= {n: self.assign("t", name) for n, name in ahead.items()}
+            self.load_ahead(ahead, f"xstart + {self.parts * self.tiling.x}")
             self.reduce_rows(in_loop)
             self.fold(in_loop, totals)
             self.store_rows(in_loop)
@@ -183,6 +189,15 @@ class FoldPrinter(HeldPrinter):
                     self.names[n] = self.assign("t", total)
                 self.store(self.nest.folds)
         return self.parts
+
+    def load_ahead(self, loads: Mapping[Node, str], start: str) -> None:
+        names, masks = self.names, self.masks
+        if loads:
+            self.line(f"xnext = {start} + {self.lanes(self.x)}")
+        self.names, self.masks = {self.x: "xnext"}, {self.x: f"xnext < {self.number(self.x.size)}"}
+        for n, name in loads.items():
+            self.line(f"{name} = {self.expression(n)}")
+        self.names, self.masks = names, masks
 
     def fold(self, segments: Sequence[Segment], totals: Mapping[tuple[str, Node], str]) -> None:
         folds = [store.value for store in self.nest.folds]
@@ -199,18 +214,9 @@ class FoldPrinter(HeldPrinter):
 class LoopPrinter(RowPrinter):
     """Each pass runs through the row in a loop. Stores wait for the last one."""
 
-    def __init__(self, nest: LoopNest, tiling: Tiling) -> None:
-        super().__init__(nest, tiling)
-        # What the cache should do with the loads of the pass in hand.
-        self.eviction: dict[Node, str] = {}
-
     def part_span(self) -> Size | None:
         part, inner = self.nest.part, self.tiling.inner
         return part and ceil_div(self.covered, part.size * inner) * inner
-
-    def load_arguments(self, n: Node, index: Index) -> list[str]:
-        hints = [f'eviction_policy="{self.eviction[n]}"'] if n in self.eviction else []
-        return super().load_arguments(n, index) + hints
 
     def streamed(self, roots: Iterable[Node]) -> set[Node]:
         """The loads of a pass that no other block shares."""
@@ -228,7 +234,8 @@ class LoopPrinter(RowPrinter):
         streamed = [self.streamed(n.args[0] for n in reduced) for reduced in work]
         streamed[-1] |= self.streamed(store.value for store in self.row_stores)
         for i, reductions in enumerate(work):
-            self.eviction = {n: "evict_first" for loads in streamed[:i] for n in loads}
+            self.eviction = dict.fromkeys(streamed[i], self.tiling.loads)
+            self.eviction |= {n: "evict_first" for loads in streamed[:i] for n in loads}
             self.eviction |= {n: "evict_last" for loads in streamed[i + 1 :] for n in loads}
             # Each pass starts where the last one ended, since that part is surest to be cached.
             turns = self.tiling.turns and i % 2 == 1 and not self.span

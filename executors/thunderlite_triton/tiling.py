@@ -37,6 +37,8 @@ class Tiling(NamedTuple):
     # How many steps of a loop are under way at once.
     stages: int = 1
     turns: bool = True
+    loads: str = ""
+    stores: str = ""
 
 
 def ceil_div(size: Size, block: Size) -> Size:
@@ -71,11 +73,12 @@ def _flat(nest: LoopNest, count: int, is_odd: bool) -> Tiling:
     # Each thread moves at least 16 bytes of the narrowest large tensor, if there is enough work.
     cost = sum(loops.own_cost(n) for n in nest.nodes)
     is_costly = nest.itemsize == 2 and _COSTLY <= cost < 4 * _COSTLY
-    most = 2048 if nest.itemsize == 1 or (is_costly and count > 1 << 22) else 1024
+    most = 2048 if nest.itemsize == 1 else 1024
     block = min(most, max(_power_of_two(count // _enough_blocks(nest)), 128))
     if type(nest.x.size) is int:
         block = min(block, _power_of_two(count))
-    return Tiling(block, 1, _warps(block, 1, 4), aligns=is_odd and block == most)
+    warps = 2 if is_costly and count > splitting.SMALL else _warps(block, 1, 4)
+    return Tiling(block, 1, warps, aligns=is_odd and block == most)
 
 
 def _is_odd(size: Size) -> bool:
@@ -113,6 +116,11 @@ def _rows_without_reduction(nest: LoopNest) -> Tiling:
     return _held_rows(nest, count, length, 16)
 
 
+def _has_weights(nest: LoopNest) -> bool:
+    """What is loaded for all rows alike can't be aligned with each of them."""
+    return nest.x.size != 1 and any(index.vars == {nest.r} for _, index in nest.accesses)
+
+
 def _held_rows(nest: LoopNest, count: int, length: int, per_thread: int) -> Tiling:
     """A row has as many threads as keep each near `per_thread` values. Short rows share a warp."""
     if count * length < _enough_blocks(nest) * 32 * per_thread * 4 or count < _enough_blocks(nest):
@@ -126,9 +134,7 @@ def _held_rows(nest: LoopNest, count: int, length: int, per_thread: int) -> Tili
     if per_thread > 8:
         rows = max(rows, _power_of_two(_MIN_BLOCK // (inner * steps) + 1) // 2)
     rows = min(rows, _power_of_two(count))
-    # What is loaded for all rows alike can't be aligned with each of them.
-    has_weights = any(index.vars == {nest.r} for _, index in nest.accesses) and count > 1
-    aligns = length >= 128 and not has_weights and per_thread > 8
+    aligns = length >= 128 and not _has_weights(nest) and per_thread > 8
     return Tiling(rows, inner, max(threads // 32, 1), steps, aligns=aligns or length > 8192)
 
 
@@ -141,13 +147,31 @@ def _rows(nest: LoopNest, count: int, length: int, may_hold: bool) -> Tiling:
     threads = 1024 if is_few or streams > 1 else 512
     per_thread = _PER_THREAD // min(streams, 2)
     if may_hold and length <= threads * per_thread * 5 // 4:
-        return _held_rows(nest, count, length, per_thread)
+        # Reductions that wait for one another are quicker among fewer warps.
+        is_deep = max(nest.depths.values()) > 1 and streams == 1 and nest.itemsize == 2
+        doubles = is_deep and length > 2048 and not (_is_odd(length) and _has_weights(nest))
+        return _held_rows(nest, count, length, per_thread * (1 + doubles))
     span = ceil_div(length, nest.part.size) if nest.part else length
+    if _has_weights(nest) and coalescing.unaligned_rows(nest):
+        return Tiling(1, 2048, 8, 0, aligns=True)
     rereads = online.with_online_sums(nest).passes > 1
-    most = 8192 if is_few or (rereads and length > 65536) else 4096 if rereads else 2048
-    inner = min(_power_of_two(max(span, 128)), most)
+    if rereads and length >= 65536 and streams == 1 and not _has_weights(nest):
+        # With one block to a multiprocessor, the second pass finds much of its row in the cache.
+        return Tiling(1, 16384, 32, 0, aligns=True)
+    inner = min(_power_of_two(max(span, 128)), 8192 if is_few else 4096 if rereads else 2048)
     stages = _stages(nest, inner) if span > 2 * inner else 1
     return Tiling(1, inner, _warps(inner, 16 if span > inner else 8), 0, aligns=True, stages=stages)
+
+
+def _held_columns(nest: LoopNest, count: int, length: int, columns: int) -> Tiling:
+    """Warps that share a column meet slowly, so each gets many of its rows."""
+    sector = 32 // nest.itemsize
+    columns = min(columns, max(_power_of_two(16384 // length + 1) // 2, sector), 4 * sector)
+    per_thread = 16 if count * length <= splitting.SMALL // 8 else 32 if length <= 256 else 64
+    warps = min(_warps(columns * length, per_thread, 8), _power_of_two(length // 32))
+    inner = min(max(256 * warps // columns, 1), _power_of_two(length))
+    inner = _power_of_two(length) if length <= 32 else inner
+    return Tiling(columns, inner, warps, ceil_div(length, inner))
 
 
 def _columns(nest: LoopNest, count: int, length: int, may_hold: bool) -> Tiling:
@@ -160,14 +184,11 @@ def _columns(nest: LoopNest, count: int, length: int, may_hold: bool) -> Tiling:
     columns = min(max(columns, sector), _power_of_two(count))
     is_small = count * length <= splitting.SMALL
     if may_hold and length <= (_MAX_COLUMN if nest.passes > 1 or is_small else 64):
-        columns = min(columns, max(_power_of_two(8192 // length + 1) // 2, sector), 8 * sector)
-        warps = _warps(columns * length, 16 if is_small else 64, 8)
-        inner = min(max(256 * warps // columns, 1), _power_of_two(length))
-        if length <= 32:
-            inner = _power_of_two(length)
-        return Tiling(columns, inner, warps, ceil_div(length, inner))
-    columns = min(columns, 8 * sector)
+        return _held_columns(nest, count, length, columns)
     span = ceil_div(length, parts)
+    if _is_odd(count) and not is_small:
+        return Tiling(min(columns, 32), 64, 8, 0)
+    columns = min(columns, (8 if nest.row_stores else 4) * sector)
     rows = min(_power_of_two(span), (4096 if is_small else 2048) // columns)
     stages = _stages(nest, columns * rows) if span > 2 * rows else 1
     return Tiling(columns, rows, _warps(columns * rows, 16), 0, stages=stages)
@@ -178,8 +199,8 @@ def _folding(nest: LoopNest, length: int) -> Tiling:
     warps = _power_of_two(ceil_div(length, 32 * _MAX_PER_THREAD))
     inner = min(256 * warps, _power_of_two(length))
     steps = ceil_div(length, inner)
-    stages = _stages(nest, inner * steps) if warps > 1 else 1
-    return Tiling(max(512 // (inner * steps), 1), inner, warps, steps, stages=stages)
+    rows = max(512 // (inner * steps), 1)
+    return Tiling(rows, inner, warps, steps, stages=_stages(nest, rows * inner * steps))
 
 
 def choose_tiling(nest: LoopNest) -> Tiling:

@@ -42,6 +42,12 @@ class ValuePrinter:
         }
         self.numbers: dict[Any, tuple[str, torch.dtype]] = {}
         self.names: dict[Any, str] = {}
+        # What the cache should do with what is loaded.
+        self.eviction = (
+            {n: tiling.loads for n in nest.nodes if n.op == "load" and n.data.nbytes > 1 << 24}
+            if tiling.loads
+            else {}
+        )
         self.lines: list[str] = []
         self.indent = "    "
         # The axes along which each node's Triton value is a block.
@@ -201,7 +207,8 @@ class ValuePrinter:
 
     def load_arguments(self, n: Node, index: Index) -> list[str]:
         mask = self.mask(self.axes[n], n.args)
-        return [self.address(n.data, index, self.axes[n]), *[mask] * bool(mask)]
+        hint = self.eviction.get(n) and f'eviction_policy="{self.eviction[n]}"'
+        return list(filter(None, (self.address(n.data, index, self.axes[n]), mask, hint)))
 
     def random(self, n: Node, position: Index) -> str:
         """Triton sees that four neighbours in a thread share a counter, and runs Philox once."""
@@ -259,7 +266,7 @@ class ValuePrinter:
             if store.scatters and store.value.data:
                 self.line(f'tl.atomic_add({arguments}, sem="relaxed")')
             else:
-                self.line(f"tl.store({arguments})")
+                self.line(f"tl.store({arguments}{self.tiling.stores})")
 
     def finish(self, stores: Sequence[Store]) -> None:
         if stores:

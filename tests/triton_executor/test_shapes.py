@@ -1,6 +1,7 @@
 """Each shape of kernel gives eager's values: at any tiling, and at the edges of its masks."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import thunderlite
 from tests.triton_executor.checking import check
 from tests.triton_executor.test_compiling import assert_all_compile
 from thunderlite.fusion import folding, splitting
-from thunderlite_triton import bodies, tiling
+from thunderlite_triton import bodies, compiler, tiling
 from thunderlite_triton.tiling import Tiling
 
 aten = torch.ops.aten
@@ -183,7 +184,7 @@ def test_a_cat_keeps_channels_last(device):
     check(lambda x: torch.cat([x * i for i in range(6)], 1), x, kernels=1, exact=True)
 
 
-@pytest.mark.parametrize("sizes", [(5, 1024, 1, 3000, 48), (300_001, 7, 4096), (33,) * 130])
+@pytest.mark.parametrize("sizes", [(5, 1024, 1, 3000, 48), (300_001, 7, 4096), (33,) * 100])
 def test_many_tensors_in_one_launch(sizes, device):
     def fn(rate, *tensors):
         for x, y in zip(tensors[::2], tensors[1::2]):
@@ -192,6 +193,18 @@ def test_many_tensors_in_one_launch(sizes, device):
     tensors = [integers(n, device=device) for n in sizes for _ in range(2)]
     kernels = check(fn, torch.tensor(3, device=device), *tensors, kernels=1, exact=True)
     assert_all_compile([kernel.source for kernel in kernels])
+
+
+def test_a_batch_moves_16_bytes_at_a_time_and_takes_unaligned_tensors(device):
+    def fn(*tensors):
+        return [x * 2 for x in tensors]
+
+    memory = integers(1 << 19, device=device)
+    for starts in ((0, 8, 64), (0, 3, 64)):
+        tensors = [memory[start : start + 100_000 + 8 * i] for i, start in enumerate(starts)]
+        (kernel,) = check(fn, *tensors, kernels=1, exact=True)
+    (ptx,) = compiler.ptx_of([kernel.source])
+    assert set(re.findall(r"(?:ld|st)\.global\.\w+", ptx)) == {"ld.global.v4", "st.global.v4"}
 
 
 def test_different_small_kernels_share_a_launch(device):

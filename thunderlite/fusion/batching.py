@@ -11,7 +11,7 @@ from thunderlite.fusion.loops import Batch, Buffer, LoopNest
 from thunderlite.ir import sizes
 
 # The parameters of a kernel may take 4 KiB.
-_MAX_PARAMETERS = 480
+_MAX_PARAMETERS = 504
 # Different kernels get the registers of the hungriest one, and compile as one. That pays only
 # while they are so small that their launches count.
 _MAX_MIXED_BYTES = 1 << 23
@@ -73,7 +73,8 @@ class _Launch:
 
 
 def _parameters(nest: LoopNest) -> int:
-    return len(nest.buffers) + sum(n.op == "number" for n in nest.nodes)
+    """Its buffers and numbers, its first block and its length."""
+    return 2 + len(nest.buffers) + sum(n.op == "number" for n in nest.nodes)
 
 
 def _nbytes(nest: LoopNest) -> int:

@@ -36,7 +36,8 @@ def _gathers(nest: LoopNest) -> bool:
 def _cut(length: int, blocks: int, shortest: int, card: Card) -> int:
     """Parts whose length is a power of two, for about eight blocks a multiprocessor."""
     span = max(length * blocks // (8 * card.multiprocessors), shortest)
-    return -(-length // (1 << (span - 1).bit_length()))
+    span = 1 << (span - 1).bit_length()
+    return max(-(-length // span), 2 * (length >= 2 * shortest), 1)
 
 
 def part_count(nest: LoopNest) -> int:
@@ -52,11 +53,11 @@ def part_count(nest: LoopNest) -> int:
         blocks, is_short = -(-count // line), length * sector <= _LAUNCH_ELEMENTS
         if is_short and (rereads or length * count <= SMALL):
             return 1
-        return (
-            _cut(length, blocks, _MIN_COLUMN_PART, card) if blocks < 4 * card.multiprocessors else 1
-        )
+        is_busy = blocks >= card.multiprocessors * (16 if rereads else 4)
+        return 1 if is_busy else _cut(length, blocks, _MIN_COLUMN_PART, card)
     weight = _GATHER_COST if _gathers(nest) else 1
-    if length * weight <= _LAUNCH_ELEMENTS * (2 if rereads else 1):
+    # A block of 32 warps holds a little more.
+    if length * weight <= _LAUNCH_ELEMENTS * (1.25 if rereads else 1):
         return 1
     if count >= card.multiprocessors * (0.75 if rereads else 4):
         return 1

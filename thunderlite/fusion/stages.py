@@ -39,6 +39,7 @@ _MAX_SHARED_SIZE = 48
 _MAX_SHARED_COST = 24
 # Below this many instructions, computing a value again is quicker than one more launch.
 _LAUNCH_COST = 1 << 25
+_RECENT_STAGES = 8
 # In an inlined `cat`, each element takes a look at every piece. That is worth storing it only if
 # the pieces are many.
 _FEW_PIECES, _MANY_PIECES = 4, 16
@@ -271,6 +272,12 @@ class Stages:
             start += piece.shape[dim]
         return _Tensor(self._read(buffer))
 
+    def _picks_from_rows(self, value: Node, count: Size) -> bool:
+        """Whether it gathers from rows that are being reduced, whose kernel has them in cache."""
+        sources = {n.data for n in loops.loads_in([value]) if n.index and n.index.nodes}
+        recent = self.nests[-_RECENT_STAGES:] if sources else ()
+        return any(s.r and s.x.size == count and sources & set(s.buffers) for s in recent)
+
     def _reduce(self, kind: str, tensor: _Tensor, meta: TensorMeta, dims: Sequence[int]) -> _Tensor:
         every, value = axes(meta.shape), tensor.value
         if any(meta.shape[d] == 0 for d in dims):
@@ -281,6 +288,8 @@ class Stages:
         varying = [every[d] for d in dims if meta.shape[d] != 1]
         if kind == "sum" and len(varying) == 1 and (known := sums.one_hot_sum(value, varying[0])):
             return _Tensor(known, tensor.origins)
+        if self._picks_from_rows(value, sizes.numel(meta.shape)):
+            value = self._stored(tensor, meta, _address(meta)).value
         main = coalescing.main_index(value)
         order = [var for var in coalescing.memory_order(every, main) if var.size != 1]
         reduced = [var for var in order if every.index(var) in dims]
