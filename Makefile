@@ -34,6 +34,7 @@ lint: setup
 	$(PY) -c "from importlinter.cli import lint_imports_command as main; main()"
 
 bench: setup
+	$(PY) benchmarks/memory_bound.py
 	$(PY) benchmarks/llama_forward.py
 	$(PY) benchmarks/training.py
 	$(PY) benchmarks/long_chain.py

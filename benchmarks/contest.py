@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 CONTENDERS = ("eager", "torch.compile", "thunderlite")
-_CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "THUNDERLITE_CACHE_DIR")
+CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "THUNDERLITE_CACHE_DIR")
 
 
 def wrap(name: str, model: Any) -> Any:
@@ -24,7 +24,7 @@ def wrap(name: str, model: Any) -> Any:
 
 def _contend(measure: Callable[..., Any], entry: Any, ready: Any, turn: Any, results: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update({key: os.path.join(folder, key) for key in _CACHE_VARIABLES})
+        os.environ.update({key: os.path.join(folder, key) for key in CACHE_VARIABLES})
         results.put((entry, measure(entry, ready, turn)))
 
 

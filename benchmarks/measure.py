@@ -42,19 +42,24 @@ def kernel_times(fn: Callable[[], Any]) -> list[tuple[str, int, float]]:
     return sorted((row for row in rows if row[2]), key=lambda row: -row[2])
 
 
-def gpu_time(fn: Callable[[], Any], calls: int = 9) -> float:
-    """Seconds a call in GPU kernels and copies: the median, after two calls to warm up."""
+def launch_times(fn: Callable[[], Any], calls: int = 9) -> list[tuple[str, float]]:
+    """The name and median seconds of each kernel or copy of a call, after two calls to warm up."""
     for _ in range(2):
         timed(fn)
     for _ in range(5):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             timed(lambda: [fn() is None for _ in range(calls)])
         events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-        times = [e.device_time / 1e6 for e in sorted(events, key=lambda e: e.time_range.start)]
-        each, rest = divmod(len(times), calls)
+        events.sort(key=lambda e: e.time_range.start)
+        each, rest = divmod(len(events), calls)
         if each and not rest:
-            return statistics.median(sum(times[i : i + each]) for i in range(0, len(times), each))
+            runs = (events[i::each] for i in range(each))
+            return [(r[0].name, statistics.median(e.device_time for e in r) / 1e6) for r in runs]
     raise RuntimeError("The profiler keeps losing events.")
+
+
+def gpu_time(fn: Callable[[], Any]) -> float:
+    return sum(seconds for _, seconds in launch_times(fn))
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:

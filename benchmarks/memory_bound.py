@@ -1,48 +1,27 @@
 """GPU time of memory-bound functions, against the floor and against Inductor.
 
-python benchmarks/memory_bound.py [--only table|sweep] [--out FOLDER]
+python benchmarks/memory_bound.py [--only table|sweep] [--out FOLDER] [--cache FOLDER]
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import os
 import statistics
+import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from contest import contest
-from measure import gpu_time, relative_error
-from memory_functions import SWEEP, TABLE, Case, Problem
+from measure import gpu_time
+from memory_functions import SWEEP, TABLE, Case
+from memory_workers import COMPILERS, results
 
-import thunderlite
-from thunderlite.ir import trees
-
-COMPILERS: dict[str, Callable[[Any], Any]] = {
-    "inductor": lambda fn: torch.compile(fn, fullgraph=True, dynamic=False),
-    "tuned": lambda fn: torch.compile(
-        fn, fullgraph=True, dynamic=False, mode="max-autotune-no-cudagraphs"
-    ),
-    "thunderlite": lambda fn: thunderlite.jit(fn, fullgraph=True),
-}
 Row = dict[str, Any]
-
-
-def tune_in_turns(turn: Any) -> None:
-    """Inductor would pick poorly if other processes used the GPU while it measures."""
-    from torch._inductor.runtime.benchmarking import benchmarker
-
-    measure = benchmarker.benchmark_gpu
-
-    def alone(*args: Any, **kwargs: Any) -> Any:
-        with turn:
-            return measure(*args, **kwargs)
-
-    benchmarker.benchmark_gpu = alone
+# Two results in bfloat16 that are both right differ by less than this.
+_MAX_ERROR = 2**-7
 
 
 def bandwidth() -> float:
@@ -52,40 +31,23 @@ def bandwidth() -> float:
     return 2 * source.nbytes / gpu_time(lambda: target.copy_(source))
 
 
-def error(case: Case, fn: Callable[..., Any], want: Sequence[torch.Tensor]) -> float:
-    got = trees.leaves(case.problem().call(fn))
-    return max(relative_error(a, b) for a, b in zip(got, want, strict=True))
-
-
-def timed(case: Case, compiled: dict[str, Any]) -> Row:
-    problem: Problem = case.problem()
-    want = trees.leaves(case.problem().call(problem.fn))
-    row: Row = {"name": case.name, "rows": case.rows, "width": case.width}
-    row |= {"bytes": problem.floor_bytes, "errors": {}}
-    for name, fn in {"eager": problem.fn, **compiled}.items():
-        row["errors"][name] = error(case, fn, want)
-        row[name] = gpu_time(lambda fn=fn: problem.call(fn))
-    return row
-
-
-def measure(cases: Sequence[Case], ready: Any, turn: Any) -> list[Row]:
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
-    torch._inductor.config.compile_threads = 1
-    tune_in_turns(turn)
-    compiled = []
-    for case in cases:
-        problem = case.problem()
-        compiled.append({name: wrap(problem.fn) for name, wrap in COMPILERS.items()})
-        for fn in compiled[-1].values():
-            problem.call(fn)
-        del problem
-        torch.cuda.empty_cache()
-    # The profiler's first use is slow.
-    gpu_time(lambda: torch.ones(1, device="cuda"))
-    ready.wait()
-    with turn:
-        rows = [timed(case, fns) for case, fns in zip(cases, compiled)]
-        torch.cuda.empty_cache()
+def measure(
+    table: Sequence[Case], sweep: Sequence[Case], cache: Path, log: Path
+) -> dict[Case, Row]:
+    jobs = [(case, name) for case in reversed(table) for name in COMPILERS]
+    jobs += [(case, name) for case in sweep for name in COMPILERS if name != "eager"]
+    rows: dict[Case, Row] = {}
+    with log.open("w", buffering=1) as lines:
+        for count, result in enumerate(results(jobs, cache), 1):
+            case, name = result.case, result.compiler
+            about = {"name": case.name, "rows": case.rows, "width": case.width}
+            row = rows.setdefault(case, {**about, "bytes": result.floor_bytes})
+            row[name] = sum(seconds for _, seconds in result.launches)
+            print(json.dumps(result._asdict() | {"case": about}), file=lines)
+            if name == "thunderlite":
+                row["error"] = result.error
+            if sys.stderr.isatty():
+                print(f"Measured {count} of {len(jobs)}", end="\r", file=sys.stderr)
     return rows
 
 
@@ -94,10 +56,11 @@ def lead(row: Row) -> float:
 
 
 def print_table(rows: Sequence[Row], rate: float) -> None:
-    print("| Function | Shape | Floor | Eager | Inductor | Tuned | thunderlite | Of floor | Lead |")
-    print("| --- " * 9 + "|")
+    names = [name for name in ("eager", "inductor", "tuned", "thunderlite") if name in rows[0]]
+    print(f"| Function | Shape | Floor | {' | '.join(names)} | Of the floor | Lead |")
+    print("| --- " * (len(names) + 5) + "|")
     for row in rows:
-        times = [row["bytes"] / rate, *(row[name] for name in ("eager", *COMPILERS))]
+        times = [row["bytes"] / rate, *(row[name] for name in names)]
         cells = [row["name"], f"{row['rows']} x {row['width']}", *(f"{t * 1e6:.1f}" for t in times)]
         print(f"| {' | '.join(cells)} | {times[0] / times[-1]:.0%} | {lead(row):.2f}x |")
     share = statistics.geometric_mean(row["bytes"] / rate / row["thunderlite"] for row in rows)
@@ -109,22 +72,21 @@ def print_table(rows: Sequence[Row], rate: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["table", "sweep"])
-    parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir()))
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--cache", type=Path, help="keeps Inductor's tuning for the next run")
     options = parser.parse_args()
     if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a CUDA GPU.")
+        print("The memory-bound functions need a CUDA GPU, so they are left out.")
+        return
     table, sweep = TABLE * (options.only != "sweep"), SWEEP * (options.only != "table")
-    cases = table + sweep
-    count = min(len(os.sched_getaffinity(0)), len(cases), torch.cuda.mem_get_info()[0] // (6 << 30))
-    shares = [tuple(cases[i::count]) for i in range(count)]
-    results = contest(measure, shares)
-    rows = {case: row for share in shares for case, row in zip(share, results[share])}
-    rate, card = bandwidth(), torch.cuda.get_device_name()
     options.out.mkdir(parents=True, exist_ok=True)
+    rate, card = bandwidth(), torch.cuda.get_device_name()
+    print(f"{card}: a copy moves {rate / 1e12:.2f} TB/s.\n")
+    with tempfile.TemporaryDirectory() as folder:
+        rows = measure(table, sweep, options.cache or Path(folder), options.out / "launches.jsonl")
     found = {"card": card, "rate": rate, "table": [rows[c] for c in table]}
     found["sweep"] = [rows[c] for c in sweep]
     (options.out / "memory_bound.json").write_text(json.dumps(found))
-    print(f"{card}: a copy moves {rate / 1e12:.2f} TB/s.\n")
     for part in filter(None, (found["sweep"], found["table"])):
         print_table(part, rate)
     if sweep:
@@ -132,8 +94,7 @@ def main() -> None:
 
         draw(found, options.out / "sweep.svg")
         print(f"The chart is {options.out / 'sweep.svg'}")
-    # Two results in bfloat16 that are both right differ by less than this.
-    if wrong := [case for case, row in rows.items() if not row["errors"]["thunderlite"] < 2**-7]:
+    if wrong := [case for case, row in rows.items() if not row["error"] < _MAX_ERROR]:
         raise SystemExit(f"These differ from eager: {wrong}")
 
 
