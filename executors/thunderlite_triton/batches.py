@@ -1,9 +1,9 @@
 """Prints a batch: a function for each different member, and a kernel that picks a block's work.
 
 Members with one function have their arguments side by side among the kernel's parameters, and a
-block reads those as a table. Triton has no words for that, so one line of PTX does it. Branches that
-name the parameters would make each thread load them all, and a table in device memory would have to
-be copied there on each call.
+block reads those as a table. Triton has no words for that, so one line of PTX does it. Branches
+that name the parameters would make each thread load them all, and a table in device memory would
+have to be copied there on each call.
 """
 
 from __future__ import annotations
@@ -84,7 +84,8 @@ class BatchPrinter:
         numbers = [(value, f"number{i}", dtype) for i, (value, dtype) in values]
         self.pointers += pointers
         self.numbers += numbers
-        return [row[1] for row in (numbers[0], *pointers, *numbers[1:])]
+        start, *rest = (name for _, name, _ in numbers)
+        return [start, *(name for _, name in pointers), *rest]
 
     def call(self, name: str, function: _Function, first: int) -> list[str]:
         """The lines that find the member of a block, and call its function."""

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from thunderlite.fusion import coalescing, loops
-from thunderlite.fusion.index import Index
 from thunderlite.fusion.loops import LoopNest, Node, Store
 from thunderlite.ir import Size
 from thunderlite.ops import prims

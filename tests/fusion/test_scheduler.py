@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.recording import record
-from thunderlite.fusion import coalescing, ranges
+from thunderlite.fusion import coalescing, ranges, scheduler
 from thunderlite.fusion.index import Index
 from thunderlite.fusion.scheduler import schedule
 
@@ -28,7 +28,7 @@ def test_values_inside_a_kernel_get_no_buffer():
 def test_column_sum_is_split_and_coalesced():
     first, second = plan(lambda x: (x.cos(), x.sum(0)), (16384, 8192)).kernels
     assert coalescing.reduces_columns(first) and len(first.stores) == 2
-    assert first.x.size == second.x.size * second.r.size > 8192
+    assert first.x == second.x and first.part.size == second.r.size > 1
 
 
 NORMS = [
@@ -40,15 +40,43 @@ NORMS = [
 ]
 
 
-@pytest.mark.parametrize("rows", [1, 3, 127, 4096])
-@pytest.mark.parametrize("width", [32769, 262144])
+@pytest.mark.parametrize("rows, width", [(1, 32769), (3, 40960), (127, 262144), (4096, 262144)])
 def test_norms_of_long_rows_are_one_kernel(rows, width):
     assert [len(plan(fn, (rows, width)).kernels) for fn in NORMS] == [1] * len(NORMS)
 
 
-def test_longer_rows_and_statistics_of_columns_are_split():
-    assert len(plan(lambda x: x.softmax(-1), (1, 262145)).kernels) > 1
-    assert len(plan(lambda x: x - x.mean(0), (65536, 64)).kernels) > 1
+@pytest.mark.parametrize("rows", [1, 3, 64])
+def test_few_long_rows_are_split_and_read_only_twice(rows):
+    for fn in NORMS:
+        made = plan(fn, (rows, 262144))
+        (source,) = made.inputs.values()
+        assert [source in kernel.buffers for kernel in made.kernels] == [True, False, True]
+
+
+def test_statistics_of_long_columns_are_split():
+    assert len(plan(lambda x: x - x.mean(0), (65536, 64)).kernels) == 3
+
+
+def test_equal_reductions_of_many_tensors_share_their_launches():
+    kernels = plan(lambda *xs: [x.square().sum() for x in xs], *[(1 << 22,)] * 50).kernels
+    assert [len(kernel.members) for kernel in kernels] == [50, 50]
+
+
+def test_the_work_of_scheduling_grows_linearly(monkeypatch):
+    def fn(x):
+        for _ in range(length):
+            x = x - x.amax(len(steps) % 2, keepdim=True) + x.t().sum(0)
+            steps.append(None)
+        return x
+
+    visits, before = [], scheduler._Scheduler.before
+    monkeypatch.setattr(scheduler._Scheduler, "before", lambda *a: visits.append(0) or before(*a))
+    counts = []
+    for length in (50, 500):  # noqa: B007
+        steps, visits[:] = [], []
+        plan(fn, (64, 64))
+        counts.append(len(visits))
+    assert counts[1] < 12 * counts[0]
 
 
 def test_indices_are_int64_only_when_an_offset_needs_it():

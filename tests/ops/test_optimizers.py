@@ -81,7 +81,7 @@ def test_steps_match_eager_and_compile_twice(name, foreach, device):
 
 @pytest.mark.parametrize("foreach", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_adamw_is_one_kernel_for_each_parameter(foreach, dtype, device):
+def test_adamw_is_one_launch_that_touches_each_tensor_once(foreach, dtype, device):
     twins = Twins(lambda ps: optim.AdamW(ps, 0.1, foreach=foreach), just_step, device, dtype)
     # Eager's kernels round their scalars to 16 bits in some places, and the moments then cancel.
     tolerances = {"rtol": 1.6e-2, "atol": 1.6e-2} if dtype == torch.bfloat16 else {}
@@ -89,7 +89,7 @@ def test_adamw_is_one_kernel_for_each_parameter(foreach, dtype, device):
         twins.step(**tolerances)
     sources = [kernel.get_kernel_source() for kernel in thunderlite.last_kernels(twins.jitted)]
     updates = [source for source in sources if "sqrt" in source]
-    assert [(s.count("tl.load"), s.count("tl.store")) for s in updates] == [(4, 3)] * len(SHAPES)
+    assert [(s.count("tl.load"), s.count("tl.store")) for s in updates] == [(4, 3)]
     assert len(sources) - len(updates) == (device == "cpu")
     assert left_to_torch(twins.jitted) <= COUNTING
 

@@ -207,6 +207,6 @@ def test_philox_runs_once_for_four_elements():
         draw, *steps = region.bound_symbols
         region = region.replace(inputs=(*region.inputs, *draw.outputs), bound_symbols=steps)
         sources += (print_kernel(nest).source for nest in schedule(region).kernels)
-    # A thread has 16 and 8 elements, and a run of Philox takes at most 20 products.
+    # A thread has 24 and 8 elements, and a run of Philox takes at most 20 products.
     products = [ptx.count("mul.hi.u32") for ptx in compiler.ptx_of(sources)]
-    assert len(products) == 2 and 0 < products[0] <= 4 * 20 and 0 < products[1] <= 2 * 20
+    assert len(products) == 2 and 0 < products[0] <= 6 * 20 and 0 < products[1] <= 2 * 20

@@ -40,14 +40,14 @@ def test_kernels_are_named_for_their_work_and_shared(randn):
 def test_norms_and_softmax_are_one_kernel(randn, width):
     x, weight = randn(5, width), randn(width)
     (kernel,) = check(rms_norm, x, randn(5, width), weight, kernels=1)
-    assert ("for start" in kernel.get_kernel_source()) == (width > 16384)
+    assert ("for start" in kernel.get_kernel_source()) == (width > 20480)
     check(lambda x, w: F.layer_norm(x, (width,), w, w), x, weight, kernels=1)
     check(lambda x: x.softmax(-1), x, kernels=1)
     check(lambda x: (x * 2).log_softmax(-1) + 1, x, kernels=1)
 
 
-def test_softmax_over_a_large_vocabulary_is_one_kernel(randn):
-    check(lambda x: x.softmax(-1), randn(1, 128256), kernels=1)
+def test_softmax_over_one_long_row_is_split(randn):
+    check(lambda x: x.softmax(-1), randn(1, 128256), kernels=3)
 
 
 @pytest.mark.parametrize("name", ["view_as", "expand_as", "reshape_as"])
@@ -122,12 +122,16 @@ def test_long_reduction_to_few_outputs_is_split(whole, shape, dim):
 @pytest.mark.parametrize("shape", [(128, 64), (70, 131), (3, 3000)])
 def test_transposed_operand_is_tiled(randn, shape):
     (kernel,) = check(lambda a, b: a + b.t(), randn(*shape[::-1]), randn(*shape), exact=True)
-    assert "YBLOCK" in kernel.get_kernel_source()
+    assert "RBLOCK" in kernel.get_kernel_source()
 
 
-def test_costly_value_is_not_recomputed_under_a_broadcast(randn):
-    first, second = check(lambda x, angle: x * angle.cos(), randn(512, 64), randn(64), kernels=2)
-    assert (first.name, second.name) == ("triton_cos", "triton_mul")
+def test_costly_value_is_recomputed_under_a_broadcast_only_to_save_a_launch(randn):
+    def fn(x, angle):
+        return x * angle.cos()
+
+    check(fn, randn(512, 64), randn(64), kernels=1)
+    launches = thunderlite.count_bytes(fn, torch.empty(1 << 16, 64), torch.empty(64)).kernels
+    assert [launch.name for launch in launches] == ["triton_cos", "triton_mul"]
 
 
 def test_value_read_at_other_places_is_complete_first(randn):

@@ -51,6 +51,42 @@ def test_more_elements_than_int32_counts():
     assert where == x.numel() - 1
 
 
+def test_sums_and_gathers_of_more_elements_than_int32_counts():
+    rows, width = 2**16 + 3, 2**15 + 1
+    x = torch.randint(-9, 10, (rows, width), dtype=torch.int8, device="cuda")
+    order = torch.randperm(rows, device="cuda") - rows // 2
+    places = torch.randint(2**31 - 9, x.numel(), (1000,), device="cuda")
+
+    def totals(x):
+        return [x.sum(dim, dtype=torch.int8) for dim in (None, 0, 1)]
+
+    for fn, *args in (
+        (totals, x),
+        (lambda x, weight: [x * weight + 1, x.t().contiguous()], x, x[0]),
+        (lambda x, order, places: [x[order] - 1, x.view(-1)[places]], x, order, places),
+    ):
+        jitted = jit(fn)
+        assert all(torch.equal(a, b) for a, b in zip(jitted(*args), fn(*args), strict=True))
+        assert thunderlite.last_kernels(jitted) and not left_to_torch(jitted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "rows, width",
+    [(40001, 72), (9000, 255), (8192, 768), (3001, 5120), (600, 16384), (130, 70001), (5, 300_000)],
+)
+def test_the_tilings_of_large_tensors(rows, width, dtype):
+    def fn(g, x, weight):
+        along = (g * weight * x).amax(1, keepdim=True)
+        of_columns = (g * x).sum(0), (x - x.amin(0)).argmax(0), x.sum()
+        return g - x * along, *of_columns, (g * weight).sum(1), g * x[:, :1]
+
+    g, x = torch.randint(-1, 2, (2, rows, width), device="cuda").to(dtype)
+    check(fn, g, x.clone(), g[0].clone(), exact=True)
+    x = randn(rows, width, dtype=dtype)
+    check(lambda x: (x.softmax(0), x.log_softmax(1), F.layer_norm(x, (width,)), x.var(0)), x)
+
+
 def test_current_stream_and_graph_capture():
     jitted, x = jit(lambda x: (x * 2).softmax(-1)), randn(64, 512)
     jitted(x)

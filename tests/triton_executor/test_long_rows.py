@@ -9,13 +9,14 @@ import torch
 from tests.ops.recording import record
 from tests.triton_executor.checking import check
 from tests.triton_executor.test_compiling import assert_all_compile, empty, sources
-from thunderlite.fusion import coalescing
+from thunderlite.fusion import coalescing, splitting
 from thunderlite.fusion.scheduler import schedule
-from thunderlite_triton import compiler, tiling
+from thunderlite_triton import compiler
 from thunderlite_triton.printer import print_kernel
 
 aten = torch.ops.aten
-ODD = 16384 + 8192 + 3
+WIDE_LOAD = r"ld\.global\S*\.v4|cp\.async\S*global.*0x10"
+ODD = 32768 + 8192 + 3
 
 
 def kernels_of(fn, *args):
@@ -23,8 +24,9 @@ def kernels_of(fn, *args):
 
 
 @pytest.mark.parametrize("fn", [torch.softmax, torch.log_softmax, torch.logsumexp])
-@pytest.mark.parametrize("width", [ODD, 16400])
-def test_online_sums_at_their_edges(fn, width, device):
+@pytest.mark.parametrize("width", [ODD, ODD + 13])
+def test_online_sums_at_their_edges(fn, width, device, monkeypatch):
+    monkeypatch.setattr(splitting, "part_count", lambda nest: 1)
     x = torch.randn(8, width, dtype=torch.float32, device=device)
     x[0] += torch.linspace(-300, 300, width, device=device)
     x[1, :-1] = x[2] = -math.inf
@@ -34,7 +36,7 @@ def test_online_sums_at_their_edges(fn, width, device):
     (kernel,) = check(
         lambda x: fn(x, 1), x, kernels=1, rtol=1e-5, atol=1e-5 * (fn != torch.softmax) + 1e-12
     )
-    passes = kernel.get_kernel_source().count("for start in range(0,")
+    passes = kernel.get_kernel_source().count("for start in")
     assert passes == (1 if fn is torch.logsumexp else 2)
 
 
@@ -54,9 +56,8 @@ def test_unaligned_rows_are_covered_once(dtype, width, device):
     check(fn, x, x[0].clone(), exact=True)
 
 
-@pytest.mark.parametrize("width", [8192 + 16, 8192 + 2048 + 7])
-def test_pointwise_work_on_long_rows(width, device, monkeypatch):
-    monkeypatch.setattr(tiling, "_MIN_BLOCKS", 1)
+@pytest.mark.parametrize("width", [1001, 8192 + 16, 8192 + 2048 + 7])
+def test_pointwise_work_on_long_rows(width, device):
     x, scale = torch.randn(2, 3, width, device=device), torch.randn(3, 1, device=device)
     (kernel,) = check(lambda x, scale: x * scale, x, scale, kernels=1, exact=True)
     assert "XBLOCK: tl.constexpr = 1\n" in kernel.get_kernel_source()
@@ -83,7 +84,7 @@ def loss_gradient(logits, target, one):
 def test_the_gradient_of_cross_entropy(device):
     target = torch.tensor([3, -100, ODD - 1], device=device)
     logits, one = torch.randn(3, ODD, device=device), torch.ones((), device=device)
-    check(loss_gradient, logits, target, one, kernels=1, rtol=1e-5, atol=1e-9)
+    check(loss_gradient, logits, target, one, kernels=3, rtol=1e-5, atol=1e-9)
 
 
 @pytest.mark.parametrize("rows, width", [(8192, 50257), (4096, 128256)])
@@ -91,9 +92,9 @@ def test_a_large_loss_reads_wide_and_seldom(rows, width):
     args = empty(rows, width), empty(rows, dtype=torch.int64), empty(dtype=torch.float32)
     *_, backward = sources(loss_gradient, *args)
     (forward,) = sources(lambda x: x.float().logsumexp(1), args[0])
-    assert [k.text.count("for start in range(0,") for k in (forward, backward)] == [1, 2]
+    assert [k.text.count("for start in") for k in (forward, backward)] == [1, 2]
     one, other = compiler.ptx_of([forward, backward])
-    assert re.search(r"ld\.global\S*\.v4", one) and re.search(r"ld\.global\S*\.v4", other)
+    assert re.search(WIDE_LOAD, one) and re.search(WIDE_LOAD, other)
     assert "st.global.v4" in other
 
 
@@ -108,9 +109,10 @@ def norm_gradients(grad, x, center, scale, weight):
 def test_gradients_of_weights_share_a_wide_pass(rows, width):
     shapes = (rows, width), (rows, width), (rows, 1), (rows, 1), (width,)
     args = [empty(*shape, dtype=torch.float32) for shape in shapes]
-    of_rows, of_columns, of_parts = kernels_of(norm_gradients, *args)
-    assert (of_rows.r.size, len(of_columns.stores), len(of_parts.stores)) == (width, 2, 2)
-    assert coalescing.reduces_columns(of_columns) and print_kernel(of_columns).blocks >= 512
+    both, of_parts = kernels_of(norm_gradients, *args)
+    assert (both.r.size, len(both.folds), len(of_parts.stores)) == (width, 2, 2)
+    scratch = sum(store.buffer.nbytes for store in both.folds)
+    assert print_kernel(both).blocks >= 256 and scratch <= args[0].nbytes / 8
     assert_all_compile(sources(norm_gradients, *args))
 
 
@@ -120,10 +122,8 @@ def test_a_value_for_each_row_leaves_a_column_sum_coalesced():
     assert coalescing.reduces_columns(first)
 
 
-@pytest.mark.parametrize("rows, width", [(2048, 128), (2100, 70)])
-def test_split_column_sums(rows, width, device, monkeypatch):
-    monkeypatch.setattr(tiling, "_MIN_BLOCKS", 1)
-
+@pytest.mark.parametrize("rows, width", [(8192, 128), (4200, 70)])
+def test_split_column_sums(rows, width, device):
     def fn(g, x, scale):
         return (g * x * scale).sum(0), g.sum(0)
 

@@ -112,6 +112,11 @@ def test_split_sums_repeat_bit_for_bit(shape, dim, device):
     assert torch.equal(jitted(x), jitted(x))
 
 
+def test_a_split_sum_reads_no_weight_past_the_last_row(device):
+    args = integers(61, 4112, device=device), integers(61, 1, device=device)
+    check(lambda x, weight: (x * weight).sum(), *args, kernels=2, exact=True)
+
+
 @pytest.mark.parametrize("rows, width", [(64, 256), (70, 131), (37, 768), (130, 7)])
 def test_rows_and_columns_in_one_pass(rows, width, device):
     def fn(g, x, weight):
@@ -157,7 +162,9 @@ def test_nested_small_reductions(length, device):
 
 
 def test_a_nested_reduction_under_padding(device):
-    fn = lambda x: F.pad(x.amax(2).flip(1), (2, 1), value=3).sum(1)  # noqa: E731
+    def fn(x):
+        return F.pad(x.amax(2).flip(1), (2, 1), value=3).sum(1)
+
     check(fn, integers(5, 20, 3, device=device), kernels=1, exact=True)
 
 

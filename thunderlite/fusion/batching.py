@@ -17,7 +17,7 @@ _MAX_PARAMETERS = 504
 _MAX_MIXED_BYTES = 1 << 23
 _TINY_BYTES = 1 << 20
 _MAX_MIXED_NODES = 256
-_MAX_MIXED = 8
+_MAX_MIXED = 16
 # The scratch of all members is alive at once.
 _MAX_SCRATCH_BYTES = 1 << 24
 
