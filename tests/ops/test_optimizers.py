@@ -87,10 +87,10 @@ def test_adamw_is_one_launch_that_touches_each_tensor_once(foreach, dtype, devic
     tolerances = {"rtol": 1.6e-2, "atol": 1.6e-2} if dtype == torch.bfloat16 else {}
     for _ in range(3):
         twins.step(**tolerances)
-    sources = [kernel.get_kernel_source() for kernel in thunderlite.last_kernels(twins.jitted)]
-    updates = [source for source in sources if "sqrt" in source]
-    assert [(s.count("tl.load"), s.count("tl.store")) for s in updates] == [(4, 3)]
-    assert len(sources) - len(updates) == (device == "cpu")
+    (kernel,) = thunderlite.last_kernels(twins.jitted)
+    # The counters of steps are on the CPU, so there they join the launch.
+    source, counters = kernel.get_kernel_source(), device == "cpu"
+    assert (source.count("tl.load"), source.count("tl.store")) == (4 + counters, 3 + counters)
     assert left_to_torch(twins.jitted) <= COUNTING
 
 

@@ -58,7 +58,9 @@ def test_activation_gradients_at_edges(name, dtype, device):
 
     expected, jitted = fn(grad, x), jit(fn, executors=["triton"])
     torch.testing.assert_close(jitted(grad, x), expected, equal_nan=True)
-    assert len(thunderlite.last_kernels(jitted)) == 2
+    # The two that are not empty share a launch.
+    (kernel,) = thunderlite.last_kernels(jitted)
+    assert kernel.get_kernel_source().count("tl.store") == 2
 
 
 def test_a_slope_that_eager_refuses_is_refused(device):
@@ -173,7 +175,8 @@ def test_cross_entropy_writes_nothing_large(smoothing):
     region = record(lambda x: F.cross_entropy(x.float(), target, label_smoothing=smoothing), logits)
     plan = schedule(functionalize(region, lambda op: True, lambda op: False))
     stored = [store.buffer.meta.shape for kernel in plan.kernels for store in kernel.stores]
-    assert max(map(math.prod, stored)) == 256
+    # So few rows are each reduced in three parts.
+    assert max(map(math.prod, stored)) == 3 * 256
 
 
 # Batch norm

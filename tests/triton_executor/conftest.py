@@ -1,6 +1,7 @@
 """In the interpreter, each access of a kernel must lie within one of its arguments."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -20,10 +21,10 @@ def _accesses_stay_in_bounds(monkeypatch):
 
     from thunderlite_triton.interpreter_shim import InterpretedKernel
 
-    extents, run = [], InterpretedKernel.run
+    own, run = threading.local(), InterpretedKernel.run
 
     def noting(self, blocks, args):
-        extents[:] = [extent(x) for x in args if isinstance(x, torch.Tensor)]
+        own.extents = [extent(x) for x in args if isinstance(x, torch.Tensor)]
         run(self, blocks, args)
 
     def checking(name, pointers, mask):
@@ -33,7 +34,7 @@ def _accesses_stay_in_bounds(monkeypatch):
             used = args[pointers].data[np.asarray(args[mask].data, bool)]
             if used.size:
                 first, last = int(used.min()), int(used.max())
-                assert any(low <= first and last < high for low, high in extents), "Out of bounds"
+                assert any(a <= first and last < b for a, b in own.extents), "Out of bounds"
             return access(self, *args, **kwargs)
 
         monkeypatch.setattr(InterpreterBuilder, name, checked)

@@ -111,7 +111,7 @@ def test_reductions_of_one_input_share_a_kernel(whole):
 
 
 @pytest.mark.parametrize(
-    "shape, dim", [((70001,), 0), ((3, 40001), 1), ((2501, 70), 0), ((2, 2100, 40), 1)]
+    "shape, dim", [((70001,), 0), ((3, 40001), 1), ((4501, 70), 0), ((2, 4200, 40), 1)]
 )
 def test_long_reduction_to_few_outputs_is_split(whole, shape, dim):
     x = whole(*shape)
