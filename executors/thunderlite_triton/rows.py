@@ -233,11 +233,10 @@ class LoopPrinter(RowPrinter):
         streamed = [self.streamed(n.args[0] for n in reduced) for reduced in work]
         streamed[-1] |= self.streamed(store.value for store in self.row_stores)
         for i, reductions in enumerate(work):
-            self.eviction = dict.fromkeys(streamed[i], self.tiling.loads)
-            self.eviction |= {n: "evict_first" for loads in streamed[:i] for n in loads}
+            self.eviction = {n: "evict_first" for loads in streamed[:i] for n in loads}
             self.eviction |= {n: "evict_last" for loads in streamed[i + 1 :] for n in loads}
             # Each pass starts where the last one ended, since that part is surest to be cached.
-            turns = self.tiling.turns and i % 2 == 1 and not self.span
+            turns = i % 2 == 1 and not self.span
             turns = turns and all(n.data != "deviation" for n in reductions)
             self.loop(reductions, self.row_stores if i == len(work) - 1 else (), edges, turns)
         self.finish(self.results)

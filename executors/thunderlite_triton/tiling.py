@@ -17,7 +17,6 @@ _PER_THREAD = 32
 _MAX_PER_THREAD = 40
 # A block of one warp with fewer elements than this is done sooner than the next can be started.
 _MIN_BLOCK = 1024
-_MAX_COLUMN = 1280
 # From this many instructions on, an element of 16 bits takes longer to compute than to move.
 _COSTLY = 20
 
@@ -36,9 +35,6 @@ class Tiling(NamedTuple):
     aligns: bool = False
     # How many steps of a loop are under way at once.
     stages: int = 1
-    turns: bool = True
-    loads: str = ""
-    stores: str = ""
 
 
 def ceil_div(size: Size, block: Size) -> Size:
@@ -183,7 +179,7 @@ def _columns(nest: LoopNest, count: int, length: int, may_hold: bool) -> Tiling:
     columns = _power_of_two(count * parts // _enough_blocks(nest))
     columns = min(max(columns, sector), _power_of_two(count))
     is_small = count * length <= splitting.SMALL
-    if may_hold and length <= (_MAX_COLUMN if nest.passes > 1 or is_small else 64):
+    if may_hold and length <= (splitting.MAX_COLUMN if nest.passes > 1 or is_small else 64):
         return _held_columns(nest, count, length, columns)
     span = ceil_div(length, parts)
     if _is_odd(count) and not is_small:
@@ -210,5 +206,5 @@ def choose_tiling(nest: LoopNest) -> Tiling:
     length = max(sizes.hint(nest.r.size), 1)
     if nest.folds:
         return _folding(nest, length)
-    may_hold = type(nest.r.size) is int and nest.part is None
+    may_hold = type(nest.r.size) is int and nest.part is None and not online.has_online_sums(nest)
     return (_columns if coalescing.reduces_columns(nest) else _rows)(nest, count, length, may_hold)

@@ -43,11 +43,7 @@ class ValuePrinter:
         self.numbers: dict[Any, tuple[str, torch.dtype]] = {}
         self.names: dict[Any, str] = {}
         # What the cache should do with what is loaded.
-        self.eviction = (
-            {n: tiling.loads for n in nest.nodes if n.op == "load" and n.data.nbytes > 1 << 24}
-            if tiling.loads
-            else {}
-        )
+        self.eviction: dict[Node, str] = {}
         self.lines: list[str] = []
         self.indent = "    "
         # The axes along which each node's Triton value is a block.
@@ -266,7 +262,7 @@ class ValuePrinter:
             if store.scatters and store.value.data:
                 self.line(f'tl.atomic_add({arguments}, sem="relaxed")')
             else:
-                self.line(f"tl.store({arguments}{self.tiling.stores})")
+                self.line(f"tl.store({arguments})")
 
     def finish(self, stores: Sequence[Store]) -> None:
         if stores:

@@ -101,7 +101,7 @@ def _may_batch(nest: LoopNest, lasting: set[Buffer]) -> bool:
 
 
 def batched(
-    kernels: Sequence[LoopNest], storages: Mapping[Buffer, Any], lasting: set[Buffer]
+    kernels: Sequence[LoopNest | Batch], storages: Mapping[Buffer, Any], lasting: set[Buffer]
 ) -> list[LoopNest | Batch]:
     """Each kernel joins the last launch of its kind, if that comes after all that it needs."""
     if len(kernels) < 2:
@@ -112,23 +112,26 @@ def batched(
     written: dict[Any, int] = {}
     read: dict[Any, int] = {}
     for nest in kernels:
-        loads = {storages.get(n.data, n.data) for n in nest.nodes if n.op == "load"}
+        members = nest.members if isinstance(nest, Batch) else (nest,)
+        loads = {storages.get(n.data, n.data) for m in members for n in m.nodes if n.op == "load"}
         stores = {storages.get(s.buffer, s.buffer) for s in nest.stores}
         needs = [written.get(s, -1) for s in loads | stores] + [read.get(s, -1) for s in stores]
-        form, keys = None, []
-        if _may_batch(nest, lasting):
+        if isinstance(nest, LoopNest) and _may_batch(nest, lasting):
             keys = [form := _form(nest), *_kinds(nest)]
-        open_ones = (latest[k] for k in keys if k in latest and latest[k].position > max(needs))
-        launch = next((other for other in open_ones if other.takes(nest, form)), None)
-        if launch is None:
+            later = (latest[k] for k in keys if k in latest and latest[k].position > max(needs))
+            launch = next((other for other in later if other.takes(nest, form)), None)
+            if launch is None:
+                launches.append(launch := _Launch(len(launches)))
+            launch.add(nest, form)
+            latest.update(dict.fromkeys(keys, launch))
+        else:
             launches.append(launch := _Launch(len(launches)))
-        launch.add(nest, form)
-        latest.update(dict.fromkeys(keys, launch))
+            launch.members += members
         # Windows of one buffer don't wait for each other, but its readers wait for them all.
         for table, touched in ((read, loads), (written, stores), (written, _wholes(nest))):
             table.update({s: max(table.get(s, -1), launch.position) for s in touched})
     return [Batch(tuple(x.members)) if len(x.members) > 1 else x.members[0] for x in launches]
 
 
-def _wholes(nest: LoopNest) -> set[Buffer]:
+def _wholes(nest: LoopNest | Batch) -> set[Buffer]:
     return {s.buffer.base for s in nest.stores if s.buffer.base is not None}

@@ -322,7 +322,7 @@ class LoopNest:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Loop nests that share one launch. None of them touches what another stores."""
+    """Loop nests that share one launch. None of them touches an element that another stores."""
 
     members: tuple[LoopNest, ...]
 

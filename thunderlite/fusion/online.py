@@ -67,6 +67,10 @@ def _in_one_pass(r: Var, n: Node) -> Node:
     return _rescaled(_reduce("exp_sum", v), first, shift)
 
 
+def has_online_sums(nest: LoopNest) -> bool:
+    return any(n.op == "reduce" and n.data not in loops.COMBINERS for n in nest.nodes)
+
+
 def with_online_sums(nest: LoopNest) -> LoopNest:
     if nest.r is None or nest.passes < 2:
         return nest

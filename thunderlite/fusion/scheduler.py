@@ -235,6 +235,6 @@ def schedule(region: Trace) -> Plan:
             kernels.append(kernel)
             needed.update(kernel.buffers)
     outputs = tuple(built.outputs[t] for t in region.outputs if isinstance(t, TensorProxy))
-    kernels = [piece for kernel in reversed(kernels) for piece in split(kernel)]
-    launches = batched(kernels, built.storages, lasting)
+    pieces = [piece for kernel in reversed(kernels) for piece in split(kernel)]
+    launches = batched(pieces, built.storages, lasting)
     return Plan(built.inputs, outputs, tuple(built.written), tuple(launches))

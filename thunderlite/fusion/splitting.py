@@ -6,14 +6,15 @@ second combines the parts in a fixed order, so results repeat bit for bit.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from thunderlite.fusion import coalescing, loops, online
+from thunderlite.fusion.bands import Bands, bands_of, in_bands
 from thunderlite.fusion.card import Card, card_of
 from thunderlite.fusion.index import Index, Var
-from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store
+from thunderlite.fusion.loops import Batch, Buffer, LoopNest, Node, Store
 from thunderlite.ir import Size, TensorMeta, sizes
 
 # A launch takes about as long as one block needs for this many elements.
@@ -23,6 +24,8 @@ SMALL = 1 << 22
 # A part is at least this many rows of a column, so the scratch is small next to the input.
 _MIN_COLUMN_PART = 64
 _MIN_ROW_PART = 4096
+# The longest columns that a block holds in registers.
+MAX_COLUMN = 1280
 # One multiprocessor has few gathers under way at a time, so each counts as this many elements.
 _GATHER_COST = 32
 
@@ -130,8 +133,26 @@ def _without_unread(kernels: list[LoopNest], needed: set[Buffer]) -> list[LoopNe
     return kept[::-1]
 
 
-def split(nest: LoopNest) -> list[LoopNest]:
+def _bands(nest: LoopNest) -> Bands | None:
+    """They cost one more launch, and a second read of columns that would stay in registers."""
+    if nest.r is None or nest.part is not None or not coalescing.reduces_columns(nest):
+        return None
+    length = sizes.hint(nest.r.size)
+    is_held = length <= MAX_COLUMN and nest.passes > 1
+    return None if is_held or length * sizes.hint(nest.x.size) <= SMALL else bands_of(nest)
+
+
+def _split_bands(nest: LoopNest, bands: Bands) -> list[LoopNest | Batch]:
+    blocks = -(-nest.x.size * bands.height * nest.itemsize // 128)
+    parts = _cut(bands.count, blocks, _MIN_COLUMN_PART, card_of(nest.device))
+    kernels = _Splitter(online.with_online_sums(nest), bands.result_count(parts)).run()
+    return [in_bands(k, bands, parts) if k.r is nest.r else k for k in kernels]
+
+
+def split(nest: LoopNest) -> Sequence[LoopNest | Batch]:
     """Kernels that do the work of `nest`: itself, if it has enough rows."""
+    if nest.reduces and (bands := _bands(nest)):
+        return _split_bands(nest, bands)
     if not nest.reduces or (parts := part_count(nest)) == 1:
         return [nest]
     return _Splitter(online.with_online_sums(nest), parts).run()
