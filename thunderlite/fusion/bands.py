@@ -20,7 +20,7 @@ _MIN_BANDS = 32
 
 class Bands(NamedTuple):
     height: int
-    count: int
+    number: int
     left_over: int
 
     def result_count(self, parts: int) -> int:
@@ -62,7 +62,7 @@ def _moved(nest: LoopNest, x: Var, r: Var, column: Index, row: Index, part: Inde
 def in_bands(nest: LoopNest, bands: Bands, parts: int) -> LoopNest | Batch:
     """`nest` stores its reductions for `bands.result_count(parts)` parts."""
     width, height = nest.x.size, bands.height
-    x, r, p = Var("x", width * height), Var("r", bands.count), Var("p", parts)
+    x, r, p = Var("x", width * height), Var("r", bands.number), Var("p", parts)
     level = Index.of(x) // width
     main = _moved(
         nest, x, r, Index.of(x) % width, Index.of(r) * height + level, Index.of(p) * height + level
@@ -70,5 +70,5 @@ def in_bands(nest: LoopNest, bands: Bands, parts: int) -> LoopNest | Batch:
     if not bands.left_over:
         return main
     r = Var("r", bands.left_over)
-    row, part = Index.of(r) + bands.count * height, Index() + parts * height
+    row, part = Index.of(r) + bands.number * height, Index() + parts * height
     return Batch((main, _moved(nest, nest.x, r, Index.of(nest.x), row, part)))

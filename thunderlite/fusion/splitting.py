@@ -144,7 +144,7 @@ def _bands(nest: LoopNest) -> Bands | None:
 
 def _split_bands(nest: LoopNest, bands: Bands) -> list[LoopNest | Batch]:
     blocks = -(-nest.x.size * bands.height * nest.itemsize // 128)
-    parts = _cut(bands.count, blocks, _MIN_COLUMN_PART, card_of(nest.device))
+    parts = _cut(bands.number, blocks, _MIN_COLUMN_PART, card_of(nest.device))
     kernels = _Splitter(online.with_online_sums(nest), bands.result_count(parts)).run()
     return [in_bands(k, bands, parts) if k.r is nest.r else k for k in kernels]
 
