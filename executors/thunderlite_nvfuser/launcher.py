@@ -1,0 +1,134 @@
+"""Generates the Python function that runs the steps of a region."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from thunderlite.ir import Namer, NumberProxy, Proxy, TensorProxy, Trace, sizes
+from thunderlite_nvfuser import tensors
+from thunderlite_nvfuser.graph import Node
+from thunderlite_nvfuser.kernel import Kernel
+from thunderlite_nvfuser.planning import Fusion, Step
+from thunderlite_nvfuser.translation import Program, Write
+
+
+def _reads(step: Step) -> Sequence[Node]:
+    if isinstance(step, Fusion):
+        return step.inputs
+    return step if isinstance(step, Write) else step.args
+
+
+class _Writer:
+    def __init__(self, region: Trace) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"torch": torch, "tensors": tensors}
+        # Sizes print under the names of their symbols.
+        symbols: dict[Proxy, str] = {
+            p: p.symbol.name
+            for p in region.inputs
+            if isinstance(p, NumberProxy) and p.symbol is not None
+        }
+        reserved = ["abs", "max", "min", "int", "float", "launch"]
+        self.namer = Namer([*self.namespace, *symbols.values(), *reserved])
+        self.parameters = {p: symbols.get(p) or self.namer.like(p.name) for p in region.inputs}
+        self.strided: dict[TensorProxy, str] = {}
+        self.names: dict[Node, str] = {}
+
+    def assign(self, node: Node, text: str) -> str:
+        self.names[node] = self.namer.numbered("v")
+        self.lines.append(f"{self.names[node]} = {text}")
+        return self.names[node]
+
+    def with_strides(self, tensor: TensorProxy) -> str:
+        if tensor not in self.strided:
+            given = self.parameters[tensor]
+            name = self.strided[tensor] = self.namer.like(f"{given}_strided")
+            other = f"tensors.restride({given}, {tensor.strides})"
+            self.lines.append(
+                f"{name} = {given} if {given}.stride() == {tensor.strides} else {other}"
+            )
+        return self.strided[tensor]
+
+    def name(self, node: Node) -> str:
+        if node in self.names:
+            return self.names[node]
+        if node.op == "number":
+            text = self.parameters.get(node.detail) or sizes.to_python(node.detail)
+            return f"{'float' if node.dtype.is_floating_point else 'int'}({text})"
+        tensor, strides, offset = node.detail
+        whole = self.with_strides(tensor)
+        if (node.shape, strides, offset) == (tensor.shape, tensor.strides, 0):
+            return whole
+        start = f", {whole}.storage_offset() + {offset}" if offset else ""
+        return self.assign(node, f"{whole}.as_strided({node.shape}, {strides}{start})")
+
+    def fusion(self, step: Fusion, kernel: Kernel) -> None:
+        self.namespace[callee := self.namer.like(kernel.name)] = kernel
+        call = f"{callee}({', '.join(map(self.name, step.inputs))})"
+        self.names.update({node: self.namer.numbered("v") for node in step.outputs})
+        targets = "".join(f"{self.names[node]}, " for node in step.outputs)
+        self.lines.append(f"{targets}= {call}" if targets else call)
+
+    def lookup(self, node: Node) -> None:
+        args = ", ".join(map(self.name, node.args))
+        self.assign(node, f"tensors.{node.op}({args}, {node.detail})")
+
+    def results(self, nodes: Sequence[Node], outputs: Sequence[TensorProxy]) -> list[str]:
+        names, seen = [], set()
+        for node, output in zip(nodes, outputs):
+            source = self.name(node)
+            if node.op == "input" or node in seen:
+                source = f"tensors.copied({source})"
+            seen.add(node)
+            names.append(source)
+        results = [self.namer.like(output.name) for output in outputs]
+        # Copies come first, since finishing a tensor changes its shape.
+        self.lines += [f"{result} = {source}" for result, source in zip(results, names)]
+        return results
+
+
+def build_launcher(
+    region: Trace, program: Program, steps: Sequence[Step], kernels: Mapping[Fusion, Kernel]
+) -> Callable[..., Any]:
+    writer = _Writer(region)
+    # Every input gets its strides, which may take a copy, before anything is written.
+    for node in (*(n for step in steps for n in _reads(step)), *program.results):
+        if node.op == "input":
+            writer.with_strides(node.detail.tensor)
+    copies = [step for step in steps if isinstance(step, Write)]
+    for step in steps:
+        if isinstance(step, Fusion):
+            writer.fusion(step, kernels[step])
+        elif isinstance(step, Node):
+            writer.lookup(step)
+    results = writer.results(program.results, region.output)
+    written = program.aliases.storages(w.destination.detail.tensor for w in program.writes)
+    for node in dict.fromkeys(write.value for write in copies):
+        if node.op == "input" and program.aliases.storage(node.detail.tensor) in written:
+            saved = program.graph.node("saved", [node], node.shape)
+            writer.assign(saved, f"tensors.copied({writer.name(node)})")
+            copies = [w._replace(value=saved) if w.value is node else w for w in copies]
+    for write in copies:
+        destination, value = map(writer.name, write)
+        writer.lines.append(f"{destination}.detach().copy_({value})")
+    for tensor in dict.fromkeys(write.destination.detail.tensor for write in program.writes):
+        given, strided = writer.parameters[tensor], writer.strided[tensor]
+        writer.lines.append(f"tensors.write_back({given}, {strided})")
+    finished = "".join(
+        f"tensors.finish({name}, {t.shape}, {t.strides}), "
+        if t.meta.is_dense()
+        else f"tensors.with_gaps({name}, {t.shape}, {t.strides}), "
+        for name, t in zip(results, region.output)
+    )
+    writer.lines.append(f"return ({finished})")
+    text = f"def launch({', '.join(writer.parameters.values())}):\n"
+    text += "".join(f"    {line}\n" for line in writer.lines)
+    filename = f"<thunderlite nvfuser launcher {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
+    exec(compile(text, filename, "exec"), writer.namespace)
+    return writer.namespace["launch"]
