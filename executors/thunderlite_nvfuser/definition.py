@@ -122,7 +122,9 @@ class _Writer:
         if op in ELEMENTWISE:
             return self.cast(self.elementwise(line, args), line.dtype)
         if op in REDUCTIONS:
-            return self.cast(getattr(ops, _RENAMED.get(op, op))(args[0], list(detail)), line.dtype)
+            # nvFuser pads an operand with the neutral element, so each reduction needs its own.
+            reduced = getattr(ops, _RENAMED.get(op, op))(ops.set(args[0]), list(detail))
+            return self.cast(reduced, line.dtype)
         match op:
             case "input":
                 inner = [*(size * step for size, step in zip(shape[1:], detail[1:])), 1]

@@ -52,6 +52,7 @@ STRUCTURAL = {
     "iota": lambda length, start, step, dtype: torch.arange(length, dtype=dtype) * step + start,
     "broadcast": lambda x, is_new: x[tuple(None if new else slice(None) for new in is_new)],
     "squeeze": torch.squeeze,
+    "set": lambda x: x,
     "permute": torch.permute,
     "reshape": torch.reshape,
     "slice": _slice,
