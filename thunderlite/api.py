@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from thunderlite.ir import Trace
 from thunderlite.pipeline import Options, Stages
 from thunderlite.runtime.dispatcher import Dispatcher
 from thunderlite.runtime.jitted_function import JittedFunction, jit_function
-from thunderlite.runtime.jitted_module import JittedModule, jit_module, without_wrapper
-from thunderlite.transforms import Transform
+from thunderlite.runtime.jitted_module import JittedModule, transform_and_jit, without_wrapper
+from thunderlite.transforms import NaNFinder, Transform
+from thunderlite.transforms.base import MODULE_HOOK, TRACE_HOOKS, overrides
 
 _NOT_GIVEN: Any = object()
 
@@ -37,7 +39,8 @@ def jit(
     Args:
         fn_or_module: Left out, `jit(...)` is a decorator.
         executors: Names or executors, in order of priority. "torch" always comes last.
-        transforms: `Transform` instances, applied in order.
+        transforms: `Transform` instances, applied in order. One that changes the module gets a
+            copy of it, with the same tensors.
         fullgraph: Raise `CaptureError` where the function would otherwise run eagerly.
         dynamic: False keeps every Python number constant. Otherwise one that keeps changing
             becomes a run-time value. Each set of input sizes is compiled by itself.
@@ -65,9 +68,15 @@ def jit(
 
 def _wrap(fn_or_module: Any, options: Options) -> Any:
     if isinstance(fn_or_module, torch.nn.Module):
-        return jit_module(fn_or_module, options)
+        return transform_and_jit(fn_or_module, options)
     if not callable(fn_or_module):
         raise TypeError(f"jit takes a function or a module, not {type(fn_or_module).__name__}")
+    for transform in options.transforms:
+        if overrides(transform, MODULE_HOOK) and not overrides(transform, *TRACE_HOOKS):
+            raise TypeError(
+                f"{type(transform).__name__} changes modules, and would do nothing to a function. "
+                "Jit the module with it, and call the result from the function."
+            )
     return jit_function(fn_or_module, options)
 
 
@@ -149,4 +158,6 @@ def count_bytes(fn: Any, /, *args: Any, **kwargs: Any) -> ByteCount:
         raise TypeError(f"count_bytes takes a function or a module, not {type(fn).__name__}")
     original = without_wrapper(fn)
     options = Options() if original is fn else _dispatcher(fn).options
-    return count_call(original, args, kwargs, options)
+    # Counting leaves results uninitialized, and the finder would find NaNs in them.
+    transforms = [t for t in options.transforms if not isinstance(t, NaNFinder)]
+    return count_call(original, args, kwargs, replace(options, transforms=transforms))

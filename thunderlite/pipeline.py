@@ -20,7 +20,7 @@ from thunderlite.transforms import (
     remove_context_manager_prims,
 )
 from thunderlite.transforms.aligned_matmuls import align_matmuls, has_unaligned_matmuls
-from thunderlite.transforms.base import apply_post_optimization, apply_pre_prologue
+from thunderlite.transforms.applying import apply_post_optimization, apply_pre_prologue
 from thunderlite.transforms.free_early import free_early
 from thunderlite.transforms.functionalize import functionalize
 from thunderlite.transforms.seeded_random import seed_random_operators
@@ -34,6 +34,8 @@ class Options:
     fullgraph: bool = False
     disable_inplace_copy_check: bool = False
     dynamic: bool | None = None
+    # The names of the transforms whose module may make sense only together with their traces.
+    indispensable: str = ""
 
     def __getstate__(self) -> dict[str, Any]:
         names = None if self.executors is None else list(map(name_if_known, self.executors))

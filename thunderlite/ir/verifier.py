@@ -14,18 +14,27 @@ class InvalidTrace(Exception):
     """A pass or a transform made a trace that can't run."""
 
 
+def place_of(bsym: BoundSymbol) -> str:
+    """A statement as a message names it."""
+    line = f" ({bsym.source.filename}:{bsym.source.line})" if bsym.source else ""
+    return f"`{bsym.sym.name}`{line}"
+
+
 class _Verifier:
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, before: Trace | None) -> None:
+        self.trace, self.before = trace, before
         # A prologue defines its sizes itself.
         defined = (*trace.inputs, *(p for bsym in trace.bound_symbols for p in bsym.outputs))
         self.sizes = {p.symbol for p in defined if isinstance(p, NumberProxy)}
 
     def fail(self, where: BoundSymbol | str, problem: str) -> InvalidTrace:
-        place = where if isinstance(where, str) else f"`{where.sym.name}`"
-        if isinstance(where, BoundSymbol) and where.source is not None:
-            place += f" ({where.source.filename}:{where.source.line})"
+        place = where if isinstance(where, str) else place_of(where)
         return InvalidTrace(f"After {self.trace.provenance.name}: {place} {problem}.")
+
+    def undefined(self, proxy: Proxy) -> str:
+        statements = self.before.bound_symbols if self.before else ()
+        maker = next((bsym for bsym in statements if proxy in bsym.outputs), None)
+        return "is not defined" + (f". It was the result of {place_of(maker)}" if maker else "")
 
     def check_block(self, block: Iterable[BoundSymbol], live: set[Proxy]) -> set[Proxy]:
         """Returns what is defined and not deleted at its end."""
@@ -33,7 +42,7 @@ class _Verifier:
         for bsym in block:
             for proxy in bsym.inputs:
                 if proxy not in live:
-                    state = "was deleted" if proxy in defined else "is not defined"
+                    state = "was deleted" if proxy in defined else self.undefined(proxy)
                     raise self.fail(bsym, f"uses {proxy.name}, which {state}")
             for proxy in bsym.outputs:
                 if proxy in defined:
@@ -67,10 +76,16 @@ class _Verifier:
 
 def verify(trace: Trace) -> None:
     """Raise `InvalidTrace` unless each value is defined once, before its use, and consistently."""
-    verifier = _Verifier(trace)
+    verify_edit(trace, None)
+
+
+def verify_edit(trace: Trace, before: Trace | None) -> None:
+    """As `verify`. From the trace that it was made of, a message can tell what has gone missing."""
+    verifier = _Verifier(trace, before)
     if len(set(trace.inputs)) != len(trace.inputs):
         raise verifier.fail("the signature", "names an input twice")
     live = verifier.check_block(trace.bound_symbols, set(trace.inputs))
     for proxy in trace.outputs:
         if proxy not in live:
-            raise verifier.fail("the return value", f"uses {proxy.name}, which is not defined")
+            problem = f"uses {proxy.name}, which {verifier.undefined(proxy)}"
+            raise verifier.fail("the return value", problem)

@@ -11,6 +11,7 @@ from thunderlite.capture import Failure, Segment
 from thunderlite.pipeline import Options
 from thunderlite.runtime.entries import Entry
 from thunderlite.runtime.undo import Undo
+from thunderlite.transforms.base import is_from_transform
 
 EAGER: Any = object()
 MISS: Any = object()
@@ -82,7 +83,10 @@ class Call:
         try:
             results = entry.computation(*self.carried, *inputs)
         except Exception as error:
-            if entry.segment.may_raise and not isinstance(error, internals.StopRecomputation):
+            is_programs = not (
+                isinstance(error, internals.StopRecomputation) or is_from_transform(error)
+            )
+            if entry.segment.may_raise and is_programs:
                 raise SegmentRaised(error, entry.segment.in_try) from None
             raise
         self.path.append(entry)
@@ -109,5 +113,6 @@ class Call:
 
     def run(self, segment: Segment, inputs: Sequence[Any], at_risk: Sequence[Any]) -> Any:
         self.add(entry := Entry.compiled(segment, self.options))
+        inputs = entry.inputs_in_capture(inputs, self.fn, self.args, self.kwargs, self.found)
         self.compute(entry, inputs, at_risk)
         return self.found[-1]

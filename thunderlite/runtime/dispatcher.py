@@ -18,6 +18,7 @@ from thunderlite.interpreter import SUPPORTED_VERSIONS, Redirect
 from thunderlite.pipeline import Options
 from thunderlite.runtime.call import EAGER, MISS, Call, SegmentRaised
 from thunderlite.runtime.entries import Entry, NotCompiled
+from thunderlite.transforms.base import TRACE_HOOKS, names_of
 
 # Versions of a function, or of what follows one of its segments.
 MAX_VERSIONS = 64
@@ -31,6 +32,8 @@ capture_lock = threading.RLock()
 class Dispatcher:
     def __init__(self, options: Options, warns: bool = True) -> None:
         self.options = options
+        # The names of the transforms that eager code goes without.
+        self.trace_transforms = names_of(options.transforms, *TRACE_HOOKS)
         self.entries: list[Entry] = []
         self.hits = 0
         self.misses = 0
@@ -80,8 +83,15 @@ class Dispatcher:
         if failure is not None:
             self._report(failure)
             self._remember(call, failure)
-        elif raised is not None and not raised.in_try:
-            self._report(Failure(f"the compiled code raised {raised.error!r}", error=raised.error))
+        elif raised is not None and self.trace_transforms and not raised.in_try:
+            raised.error.add_note(f"Eager runs without this error, and {self._lacking()}.")
+            raise raised.error
+        elif raised is not None and (self.trace_transforms or not raised.in_try):
+            cause = f"the compiled code raised {raised.error!r}"
+            if not raised.in_try:
+                self._report(Failure(cause, error=raised.error))
+            else:
+                self._report(Failure(f"{cause}, which the function handles"), is_handled=True)
         return result
 
     def _run(self, call: Call) -> Any:
@@ -114,6 +124,7 @@ class Dispatcher:
             return result
         if reason is None or len(call.path) > progress:
             return self._miss(call)
+        call.candidates[0].check_transformed_prologue(call.fn, call.args, call.kwargs, call.found)
         cause = f"the function depends on something that changes by itself: {call.why_none_fits()}"
         call.failure = Failure(cause)
         return EAGER
@@ -162,26 +173,34 @@ class Dispatcher:
 
     def _remember(self, call: Call, failure: Failure, reason: str = "an error") -> None:
         """Spare calls like this one a capture that would fail again."""
-        if not self.options.fullgraph:
+        if not (self.options.fullgraph or self.options.indispensable):
             call.add(Entry.eager(failure))
             self.miss_reasons.append(reason)
 
-    def _report(self, failure: Failure) -> None:
+    def _lacking(self) -> str:
+        return f"without what {self.trace_transforms} would do to its traces"
+
+    def _report(self, failure: Failure, is_handled: bool = False) -> None:
         cause, advice = failure.cause, failure.advice
         if cause.startswith(("the ", "a ", "an ", "one ", "two ")):
             cause = cause[0].upper() + cause[1:]
         if failure.error is not None:
             cause += ", though the function runs in eager"
         message = f"{cause}.\n{frames.quoted(failure.source)}"
-        if self.options.fullgraph:
+        if names := self.options.indispensable:
+            message += (
+                f"It can't run eagerly, since {names} changes both the module and its traces."
+            )
+            raise CaptureError(message + (f" {advice}." if advice else "")) from failure.error
+        if self.options.fullgraph and not is_handled:
             way_out = "leave out fullgraph=True to run this function eagerly."
             message += f"{advice}, or {way_out}" if advice else way_out[0].upper() + way_out[1:]
             raise CaptureError(message) from failure.error
         if self._warns and (failure.cause, failure.source) not in self._warned:
             self._warned.add((failure.cause, failure.source))
-            message += "The function runs eagerly." + (
-                f" {advice} to compile it." if advice else ""
-            )
+            message += "The function runs eagerly"
+            message += f", {self._lacking()}." if self.trace_transforms else "."
+            message += f" {advice} to compile it." if advice else ""
             warnings.warn(message, FallbackWarning, stacklevel=4)
 
 
@@ -191,6 +210,9 @@ def _inline(
 ) -> Redirect:
     """One jitted function inside another becomes a part of it."""
     host.reads.pin(dispatcher)
-    if dispatcher.options.transforms:
-        raise Unsupported("a jitted function that has transforms is called inside another")
+    if dispatcher.trace_transforms:
+        raise Unsupported(
+            "a jitted function that has transforms is called inside another",
+            f"Give {dispatcher.trace_transforms} to the outer one",
+        )
     return Redirect(fn, args, kwargs)

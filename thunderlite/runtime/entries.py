@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import linecache
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from thunderlite import autograd
 from thunderlite.capture import Failure, Segment
+from thunderlite.ir import InvalidTrace, Proxy, trees
 from thunderlite.pipeline import Options, Stages, compile_traces
 
 
@@ -55,11 +57,54 @@ class Entry:
 
     def why_not(self, *call: Any) -> str | None:
         """The guard that fails for this call, as the prologue has it, or None if all hold."""
-        try:
-            self.prologue(*call)
-        except Exception as error:
-            entry: Any = error.__traceback__
-            frame, line = entry.tb_next.tb_frame, entry.tb_next.tb_lineno
-            text = linecache.getline(frame.f_code.co_filename, line).strip()
-            return text.removeprefix("if not (").removesuffix("): raise GuardFailure")
-        return None
+        failure = _failure_of(self.prologue, call)
+        return failure and failure[0]
+
+    def check_transformed_prologue(self, *call: Any) -> None:
+        """Raise if a transform is why the prologue refuses the very call that it was made for."""
+        captured, *transformed = self.stages.prologues
+        if not transformed or _failure_of(captured.python_callable(), call):
+            return
+        for trace in transformed:
+            if failure := _failure_of(trace.python_callable(), call):
+                raise InvalidTrace(
+                    f"After {trace.provenance.name}: the prologue fails for the call that it was "
+                    f"made for, at `{failure[0]}`."
+                ) from failure[1]
+
+    def inputs_in_capture(self, inputs: Sequence[Any], *call: Any) -> Sequence[Any]:
+        """What a transformed prologue gives, where the captured one stands for `inputs`.
+
+        It can't just run: the capture has changed objects that its guards look at.
+        """
+        captured, prologue = self.stages.prologues[0], self.stages.prologues[-1]
+        if prologue is captured:
+            return inputs
+        known = dict(zip(captured.output[0], inputs))
+        old, needed = set(captured.bound_symbols), set[Proxy](trees.proxies_in(prologue.output[0]))
+        statements = []
+        for bsym in reversed(prologue.bound_symbols):
+            is_wanted = bsym not in old and (bsym.outputs or bsym.sym.name != "check")
+            is_known = not known.keys().isdisjoint(bsym.outputs)
+            if not is_known and (is_wanted or not needed.isdisjoint(bsym.outputs)):
+                statements.append(bsym)
+                needed.update(bsym.inputs)
+        unpacking = prologue.replace(
+            inputs=(*prologue.inputs, *known),
+            bound_symbols=statements[::-1],
+            output=prologue.output[0],
+        )
+        return list(unpacking.python_callable()(*call, *known.values()))
+
+
+def _failure_of(prologue: Any, call: Sequence[Any]) -> tuple[str, Exception] | None:
+    try:
+        prologue(*call)
+    except Exception as error:
+        entry: Any = error.__traceback__
+        frame, line = entry.tb_next.tb_frame, entry.tb_next.tb_lineno
+        text = linecache.getline(frame.f_code.co_filename, line).strip()
+        text = text.removeprefix("if not (").removesuffix("): raise GuardFailure")
+        # Its traceback would hold this frame, and so the call's arguments, in a cycle.
+        return text, error.with_traceback(None)
+    return None

@@ -98,7 +98,7 @@ class JittedFunction:
 @lookaside(JittedFunction.__call__)
 def _inline(host: Any, jitted: JittedFunction, /, *args: Any, **kwargs: Any) -> Any:
     """It spares a frame, so that recursion through a jitted name goes as deep as in eager."""
-    if not host.reads.is_tracked(jitted) or jitted._dispatcher.options.transforms:
+    if not host.reads.is_tracked(jitted) or jitted._dispatcher.trace_transforms:
         return MISSING
     host.reads.pin(jitted)
     host.reads.pin(jitted._original)

@@ -2,25 +2,43 @@
 
 Attributes are read and written on the original, so the two agree after any change, even of class.
 Only methods are bound to the wrapper, so that they call the compiled `forward`.
+
+Where a transform changes the module, "the original" of the wrapper is a copy of the user's.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
 import torch
 
 from thunderlite.pipeline import Options
+from thunderlite.runtime import module_internals, sharing, state_dicts
 from thunderlite.runtime.jitted_function import JittedFunction
+from thunderlite.runtime.module_copies import structural_copy
 from thunderlite.runtime.parts import DispatcherWithParts
+from thunderlite.runtime.state_dicts import Applied
 from thunderlite.runtime.twin_classes import Twin, real_class, twin_class
+from thunderlite.transforms.base import (
+    MODULE_HOOK,
+    MODULE_HOOKS,
+    PRE_PROLOGUE,
+    call_hook,
+    names_of,
+    overrides,
+)
 
 # With a prefix, because they hide the module's attributes of the same names.
-_SLOTS = ("_thunderlite_original", "_thunderlite_dispatcher")
-_OWN = frozenset({*_SLOTS, "__call__", "__new__", "__copy__", "__deepcopy__", "__reduce_ex__"})
+_SLOTS = ("_thunderlite_original", "_thunderlite_dispatcher", "_thunderlite_applied")
+_OWN = frozenset(
+    {*_SLOTS, "__call__", "__new__", "__copy__", "__deepcopy__", "__reduce_ex__"}
+    | {"original_state_dict", "load_original_state_dict"}
+)
 _get_own = object.__getattribute__
 
 
@@ -41,6 +59,8 @@ class _Forward(JittedFunction):
 class JittedModule(Twin):
     __slots__ = ()
     _thunderlite_dispatcher: DispatcherWithParts
+    # The transforms that have hooks for modules.
+    _thunderlite_applied: tuple[Applied, ...]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = _get_own(self, "_thunderlite_original")
@@ -61,7 +81,10 @@ class JittedModule(Twin):
             return JittedFunction(value, dispatcher)
         # A hook may hold its module weakly, and must outlive the wrapper.
         is_rebound = is_method and name not in vars(module) and not name.endswith("_hook")
-        return MethodType(value.__func__, self) if is_rebound else value
+        value = MethodType(value.__func__, self) if is_rebound else value
+        if name in _COPYING_ON_WRITE and _is_a_copy(self):
+            return functools.partial(_COPYING_ON_WRITE[name], module, value)
+        return value
 
     def __getattr__(self, name: str) -> Any:
         module = _original_of(self)
@@ -76,18 +99,54 @@ class JittedModule(Twin):
     def __delattr__(self, name: str) -> None:
         delattr(_original_of(self), name)
 
+    def original_state_dict(self) -> dict[str, Any]:
+        """The state dict as the module would have it without transforms."""
+        return state_dicts.original_state_dict(_original_of(self), self._thunderlite_applied)
+
+    def load_original_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As `load_state_dict`, for a state dict of the module without transforms."""
+        if not (applied := self._thunderlite_applied):
+            return self.load_state_dict(state_dict, strict=strict, assign=assign)
+        module = _original_of(self)
+        entries, result = state_dicts.transformed_state_dict(module, applied, state_dict, strict)
+        torch.nn.Module.load_state_dict(self, entries, strict=False, assign=assign)  # type: ignore[arg-type]
+        return result
+
     def __copy__(self) -> Any:
-        return jit_module(copy.copy(_original_of(self)), self._thunderlite_dispatcher.options)
+        return _around(copy.copy(_original_of(self)), like=self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         module = copy.deepcopy(_original_of(self), memo)
         # A module that refers to its wrapper has had that copied by now.
         if id(self) in memo:
             return memo[id(self)]
-        return jit_module(module, self._thunderlite_dispatcher.options)
+        return _around(module, like=self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return jit_module, (_original_of(self), self._thunderlite_dispatcher.options)
+        options = self._thunderlite_dispatcher.options
+        return jit_module, (_original_of(self), options, self._thunderlite_applied)
+
+
+def _is_a_copy(wrapper: JittedModule) -> bool:
+    return any(overrides(step.transform, MODULE_HOOK) for step in wrapper._thunderlite_applied)
+
+
+def _convert(module: Any, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with sharing.rebinding_for_itself(module):
+        return convert(*args, **kwargs)
+
+
+def _load(module: Any, load: Callable[..., Any], entries: Any, prefix: str, *args: Any) -> Any:
+    sharing.prepare_for_load(module, entries, prefix)
+    return load(entries, prefix, *args)
+
+
+_COPYING_ON_WRITE: dict[str, Callable[..., Any]] = {
+    module_internals.CONVERT: _convert,
+    module_internals.LOAD: _load,
+}
 
 
 def _without_jit(forward: Any, wrapper: JittedModule) -> Any:
@@ -108,11 +167,50 @@ def without_wrapper(fn: Any) -> Any:
     return fn._original if isinstance(fn, JittedFunction) else _original_of(fn)
 
 
-def jit_module(module: torch.nn.Module, options: Options) -> Any:
+def transform_and_jit(module: torch.nn.Module, options: Options) -> Any:
+    """A module that is jitted already keeps its transforms, and gets the new ones after those."""
+    transforms = options.transforms
+    applied: list[Applied] = []
+    if isinstance(module, JittedModule):
+        applied += module._thunderlite_applied
+        earlier = module._thunderlite_dispatcher.options.transforms
+        transforms = [t for t in transforms if not any(t is other for other in earlier)]
+        options = replace(options, transforms=(*earlier, *transforms))
     module = _original_of(module)
+    if any(overrides(transform, MODULE_HOOK) for transform in transforms):
+        original, module = module, structural_copy(module, _copy_if_jitted)
+        sharing.note_sharing(original, module)
+    for transform in (t for t in transforms if overrides(t, *MODULE_HOOKS)):
+        applied.append(Applied.to(module, transform))
+        if overrides(transform, MODULE_HOOK):
+            with sharing.changing_for_itself(module):
+                result = call_hook(transform, MODULE_HOOK, module)
+            if isinstance(result, torch.nn.Module) and result is not module:
+                raise TypeError(
+                    f"{type(transform).__name__}.{MODULE_HOOK} returned another module. It must "
+                    "change the one that it is given."
+                )
+            sharing.note_sharing(module)
+    rewriting = [t for t in options.transforms if overrides(t, PRE_PROLOGUE)]
+    options = replace(options, indispensable=names_of(rewriting, MODULE_HOOK))
+    return jit_module(module, options, tuple(applied))
+
+
+def _copy_if_jitted(module: Any, copied: Callable[[Any], Any]) -> Any:
+    is_jitted = isinstance(module, JittedModule)
+    return _around(copied(_original_of(module)), like=module) if is_jitted else None
+
+
+def _around(module: torch.nn.Module, like: JittedModule) -> Any:
+    return jit_module(module, like._thunderlite_dispatcher.options, like._thunderlite_applied)
+
+
+def jit_module(module: torch.nn.Module, options: Options, applied: tuple[Applied, ...] = ()) -> Any:
+    """The wrapper of a module that the transforms have been applied to."""
     wrapper: Any = object.__new__(twin_class(JittedModule, type(module), _SLOTS))
     # For methods that write with `object.__setattr__`.
     object.__setattr__(wrapper, "__dict__", vars(module))
     object.__setattr__(wrapper, "_thunderlite_original", module)
     object.__setattr__(wrapper, "_thunderlite_dispatcher", DispatcherWithParts(options))
+    object.__setattr__(wrapper, "_thunderlite_applied", applied)
     return wrapper

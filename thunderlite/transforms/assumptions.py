@@ -1,0 +1,92 @@
+"""What traced code makes of run-time numbers: conditions on them, and new numbers.
+
+Both become statements of the computation, and from there go to the prologue where that can still
+be changed. A condition that fails then compiles again.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import sympy
+
+from thunderlite.ir import (
+    BoundSymbol,
+    Namer,
+    NumberProxy,
+    Opaque,
+    SizeSymbol,
+    Tag,
+    Trace,
+    python_symbol,
+    sizes,
+)
+from thunderlite.ops.metadata import to_ir
+from thunderlite.ops.size_node import SizeNode
+from thunderlite.transforms.base import from_transform
+
+_ASSUME = python_symbol("assume", "if not {0}({1}, {2}): {3}()", Tag.DONT_DCE)
+_DERIVE = python_symbol("derive", "{0}({rest})", Tag.DONT_DCE)
+
+
+def _refuse() -> None:
+    raise from_transform(
+        RuntimeError(
+            "Code that a transform put into an optimized trace holds only for other values of a "
+            "run-time number. Put it in with transform_traces_pre_prologue."
+        )
+    )
+
+
+class Assumptions:
+    def __init__(self, namer: Namer) -> None:
+        self._namer = namer
+        self.statements: list[BoundSymbol] = []
+
+    def from_ir(self, value: Any) -> Any:
+        """A value of a trace, as PyTorch takes it."""
+        if isinstance(value, NumberProxy):
+            if value.python_type is str:
+                self.guard(value, value.hint)
+                return value.hint
+            expr = value if value.symbol is None else value.symbol
+            return SizeNode(self, expr, value.hint).wrapped()
+        if sizes.is_symbolic(value):
+            return SizeNode(self, sizes.plain(value), sizes.hint(value)).wrapped()
+        return value
+
+    def guard(self, expr: Any, value: Any) -> None:
+        if sizes.is_symbolic(expr) and type(value) is not bool:
+            expr, value = sympy.Eq(expr, value), True
+        args = Opaque(operator.eq), expr, value, _refuse
+        if not any(s.sym is _ASSUME and s.args[1:3] == args[1:3] for s in self.statements):
+            self.statements.append(_ASSUME.bind(*args))
+
+    def derive(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hint = fn(*(x.node.hint if hasattr(x, "node") else x for x in args), **kwargs)
+        if not any(hasattr(x, "node") for x in args):
+            return hint
+        name = self._namer.numbered("derived_number")
+        symbol = SizeSymbol.make(name, hint, nonnegative=False) if type(hint) is int else None
+        proxy = NumberProxy(name, type(hint), symbol, hint)
+        self.statements.append(_DERIVE.bind(Opaque(fn), *map(to_ir, args), output=proxy))
+        if type(hint) is bool:
+            self.guard(proxy, hint)
+            return hint
+        return self.from_ir(proxy)
+
+
+def move_to_prologue(prologue: Trace, computation: Trace) -> tuple[Trace, Trace]:
+    moved = [s for s in computation.bound_symbols if s.sym in (_ASSUME, _DERIVE)]
+    if not moved:
+        return prologue, computation
+    numbers = [p for s in moved for p in s.outputs]
+    inputs, *rest = prologue.output
+    kept = [s for s in computation.bound_symbols if s.sym not in (_ASSUME, _DERIVE)]
+    return (
+        prologue.replace(
+            bound_symbols=(*prologue.bound_symbols, *moved), output=((*inputs, *numbers), *rest)
+        ),
+        computation.replace(inputs=(*computation.inputs, *numbers), bound_symbols=kept),
+    )

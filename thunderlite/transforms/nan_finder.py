@@ -1,0 +1,204 @@
+"""A transform that names the operator and the line from which a NaN comes.
+
+After each statement it notes where the NaNs of its results come from, and it raises only for one
+that reaches a result of the trace. PyTorch's own derivatives make NaNs and then mask them, and so
+do lowerings, so one that goes nowhere is no fault.
+"""
+
+from __future__ import annotations
+
+import functools
+import linecache
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from thunderlite.ir import (
+    DEL,
+    Aliases,
+    BoundSymbol,
+    Level,
+    Proxy,
+    SourceLine,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    python_symbol,
+    trees,
+)
+from thunderlite.transforms.base import Transform, from_transform
+
+_BEGIN = python_symbol("begin", "dict()")
+
+
+class _CallSite(SourceLine):
+    """Every pass hands a statement's source on, to its operators, prims and derivatives."""
+
+    call: str
+
+
+class _Origin(NamedTuple):
+    statement: BoundSymbol
+    # What there is to say about its inputs.
+    remark: str
+
+
+# For one run of a trace, by storage.
+Origins = dict[Proxy, _Origin]
+
+
+class NaNFinder(Transform):
+    """Raises `FloatingPointError` when a forward or a backward gives a NaN, and says what made it.
+
+    The same kernels run as without it. It waits for the device after each of them.
+    """
+
+    def transform_traces_pre_prologue(
+        self, prologue_trace: Trace, computation_trace: Trace, epilogue_trace: Any, **kwargs: Any
+    ) -> tuple[Trace, Trace, Any]:
+        statements = map(_with_call_site, computation_trace.bound_symbols)
+        return prologue_trace, computation_trace.replace(bound_symbols=statements), epilogue_trace
+
+    def transform_trace_post_optimization(self, computation_trace: Trace, **kwargs: Any) -> Trace:
+        trace, origins = computation_trace, Proxy("nan_origins")
+        aliases = Aliases(trace)
+        written = {s for bsym in trace.bound_symbols for s in aliases.written_by(bsym)}
+        changed = [p for p in trace.inputs if aliases.storage(p) in written]
+
+        def check(proxies: Sequence[Any]) -> BoundSymbol:
+            tensors = _inexact(proxies)
+            fn = functools.partial(_check, list(map(aliases.storage, tensors)), trace.name)
+            return _step("raise_if_nan", fn).bind(origins, *tensors)
+
+        statements = [_BEGIN.bind(output=origins)]
+        for bsym in trace.bound_symbols:
+            if type(bsym.output) is Proxy and bsym.output in trace.outputs:
+                # Python is about to get the values of these.
+                statements.append(check(bsym.inputs))
+            statements += _watched(bsym, origins, aliases)
+        statements.append(check([*_results(trace), *changed]))
+        return trace.replace(bound_symbols=statements)
+
+
+def _with_call_site(bsym: BoundSymbol) -> BoundSymbol:
+    if bsym.source is None:
+        return bsym
+    site = _CallSite(*bsym.source)
+    site.call = bsym.sym.name
+    return bsym.replace(source=site)
+
+
+def _results(trace: Trace) -> list[Proxy]:
+    """A forward returns two lists, and the second is only what it saves for the backward."""
+    output = trace.output
+    saves = type(output) is tuple and len(output) == 2 and all(type(x) is list for x in output)
+    return trees.proxies_in(output[0] if saves else output)
+
+
+def _inexact(proxies: Sequence[Any]) -> list[TensorProxy]:
+    tensors = (p for p in dict.fromkeys(proxies) if isinstance(p, TensorProxy))
+    return [t for t in tensors if t.dtype.is_floating_point or t.dtype.is_complex]
+
+
+def _step(name: str, fn: Callable[..., Any]) -> Symbol:
+    return Symbol(name, fn, Level.PYTHON, frozenset({Tag.DONT_DCE}))
+
+
+def _watched(bsym: BoundSymbol, origins: Proxy, aliases: Aliases) -> list[BoundSymbol]:
+    # What an allocation holds by chance, and what a backward is handed, no statement has computed.
+    computes = "empty" not in bsym.sym.name.split("_") or bsym.sym.level is Level.FUSION
+    is_handed = bsym.sym.level is Level.PYTHON and any(type(p) is Proxy for p in bsym.inputs)
+    if bsym.sym is DEL or Tag.VIEW in bsym.tags or is_handed or not computes:
+        return [bsym]
+    watch = _Watch(bsym, aliases)
+    if not watch.results:
+        return [bsym]
+    earlier = Proxy("before") if watch.written else ()
+    after = _step("watch_for_nan", watch).bind(origins, bsym.inputs, tuple(watch.results), earlier)
+    if not watch.written:
+        return [bsym, after]
+    return [_step("copy", _copies).bind(*watch.written, output=earlier), bsym, after]
+
+
+def _copies(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """With the same strides and offsets, which views within a fusion rely on."""
+    return [
+        t.new_empty(0).set_(t.untyped_storage().clone(), t.storage_offset(), t.shape, t.stride())  # type: ignore[no-untyped-call,call-overload]
+        for t in tensors
+    ]
+
+
+class _Watch:
+    """Runs after one statement, and notes the origin of each result that has a NaN."""
+
+    def __init__(self, bsym: BoundSymbol, aliases: Aliases) -> None:
+        self._bsym, self._aliases = bsym, aliases
+        storages = aliases.written_by(bsym)
+        self.written = [p for p in bsym.inputs if aliases.storage(p) in storages]
+        self.results = _inexact((*bsym.outputs, *self.written))
+
+    def __call__(self, origins: Origins, inputs: Any, results: Any, earlier: Any) -> None:
+        before = dict(zip(self.written, earlier))
+        spoiled = [
+            self._aliases.storage(proxy)
+            for proxy, tensor in zip(self.results, results)
+            if (
+                tensor.isnan() & ~before[proxy].isnan() if proxy in before else tensor.isnan()
+            ).any()
+        ]
+        if not spoiled:
+            return
+        given: dict[Any, Any] = {**dict(zip(self._bsym.inputs, inputs)), **before}
+        found: Origins = {}
+        if self._bsym.sym.level is Level.FUSION and Tag.RANDOM not in self._bsym.tags:
+            found = dict(origins)
+            self._one_by_one(found, *given.values())
+        blamed = self._blame(origins, given)
+        origins.update({storage: found.get(storage, blamed) for storage in spoiled})
+
+    @functools.cached_property
+    def _one_by_one(self) -> Callable[..., Any]:
+        """The statements of a fusion, each run by PyTorch and watched."""
+        origins, members = Proxy("nan_origins"), self._bsym.subsymbols
+        statements = tuple(s for m in members for s in _watched(m, origins, self._aliases))
+        return Trace("unfused", (origins, *self._bsym.inputs), statements, None).python_callable()
+
+    def _blame(self, origins: Origins, given: dict[Proxy, Any]) -> _Origin:
+        tensors = _inexact(self._bsym.inputs)
+        # The NaNs that a destination held before are not the new ones.
+        carriers = [p for p in tensors if p not in self.written and given[p].isnan().any()]
+        for proxy in carriers:
+            if (origin := origins.get(self._aliases.storage(proxy))) is not None:
+                return origin
+        if carriers:
+            name = self._aliases.storage(carriers[0]).name
+            return _Origin(self._bsym, f"It was given a NaN, in {name}.")
+        if infinite := [p for p in tensors if given[p].isinf().any()]:
+            return _Origin(self._bsym, f"Its input {infinite[0].name} holds an infinity.")
+        return _Origin(self._bsym, "Its inputs are finite.")
+
+
+def _check(storages: list[Proxy], trace_name: str, origins: Origins, *tensors: Any) -> None:
+    for storage, tensor in zip(storages, tensors):
+        if storage in origins and tensor.isnan().any():
+            message = _message(origins[storage], is_backward=trace_name == "backward")
+            raise from_transform(FloatingPointError(message))
+
+
+def _message(origin: _Origin, is_backward: bool) -> str:
+    name, source = origin.statement.sym.name, origin.statement.source
+    call = getattr(source, "call", name)
+    if is_backward:
+        text = f"`{name}` gave a NaN in the backward of `{call}`."
+    else:
+        text = f"`{call}` gave a NaN in the forward" + (
+            f", at its `{name}`." if name != call else "."
+        )
+    text += f" {origin.remark}"
+    if source is not None:
+        line = linecache.getline(source.filename, source.line).strip()
+        text += f'\n  File "{source.filename}", line {source.line}, in {source.function}'
+        text += f"\n    {line}" if line else ""
+    return text
