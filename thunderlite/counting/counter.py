@@ -148,7 +148,9 @@ class _Counter(Transform):
         )
         for node in entry.stages.backwards:
             node.run = functools.partial(self._run_backward, node, node.run)  # type: ignore[method-assign]
+        inputs = entry.inputs_in_capture(inputs, *self._call, self._found)
         *self.carried, found = entry.computation(*self.carried, *inputs)
+        self._found.append(found)
         return found
 
     def _protect(self, at_risk: Sequence[Any]) -> None:
@@ -164,6 +166,8 @@ class _Counter(Transform):
         self._undo.save(at_risk)
 
     def count(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Failure | None:
+        self._call = fn, args, kwargs
+        self._found: list[Any] = []
         # A custom backward may draw numbers, which no trace shows.
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         self._undo.save([torch.default_generator, *gpus])
