@@ -48,6 +48,12 @@ def _refuse_unusual(tensor: torch.Tensor) -> None:
             raise Unsupported(f"a {kind} tensor is used")
 
 
+def _is_quantized_weight(tensor: torch.Tensor) -> bool:
+    """As a parameter it is free to save, so a backward makes the floats again."""
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return type(tensor) is torch.nn.Parameter and not is_inexact
+
+
 def give_history(tensor: torch.Tensor) -> None:
     """Make a traced tensor the result of some operator that autograd has recorded."""
     histories.rebase(tensor, torch.empty((), device="cpu", requires_grad=True))
@@ -76,7 +82,9 @@ class Tensors:
 
     def new(self, proxy: TensorProxy, memory: Memory) -> TracedTensor:
         meta = metadata.with_stand_ins(proxy.meta, self._values.from_ir)
-        tensor = internals.make_wrapper(TracedTensor, meta, proxy.is_parameter)
+        tensor = internals.make_wrapper(
+            TracedTensor, meta, proxy.requires_grad and proxy.is_parameter
+        )
         if proxy.requires_grad and not proxy.is_parameter:
             give_history(tensor)
         tensor.slot = slot = Slot(next(self._numbers), proxy, memory)
@@ -120,7 +128,7 @@ class Tensors:
             "{0}.shape == {1} and {0}.stride() == {2}", source, meta.shape, meta.strides
         )
         # Whether it is a leaf is guarded only where the program can tell.
-        is_parameter = tensor.requires_grad and tensor.is_leaf
+        is_parameter = tensor.is_leaf if tensor.requires_grad else _is_quantized_weight(tensor)
         proxy = TensorProxy(source.name, meta, tensor.requires_grad, is_parameter)
         external = self.externals[proxy] = External(source, tensor, Memory())
         traced = self._by_real[id(tensor)] = self.new(proxy, external.memory)

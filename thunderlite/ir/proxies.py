@@ -100,7 +100,7 @@ class NumberProxy(Proxy):
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class TensorProxy(Proxy):
     meta: TensorMeta
-    # Only inputs have these. A parameter is any leaf that requires gradients.
+    # Only inputs have these. A parameter is a leaf that requires gradients, or a quantized weight.
     requires_grad: bool = False
     is_parameter: bool = False
 
