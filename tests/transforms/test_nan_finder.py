@@ -57,7 +57,7 @@ def test_the_same_kernels_run(x):
 
 
 def test_it_names_the_call_that_the_user_wrote(finding, x):
-    with found(r"^`softmax` gave a NaN in the forward.*x.softmax|^`softmax` .*softmax\(0\)"):
+    with found(r"^`softmax` gave a NaN in the forward.*softmax\(0\)"):
         finding(lambda x: (x - torch.inf).softmax(0) + 1)(x)
     with found("^`linear` .* holds an infinity"):
         finding(lambda x: F.linear(x.abs(), 1 / x[None]).tanh())(x.requires_grad_())
@@ -66,13 +66,14 @@ def test_it_names_the_call_that_the_user_wrote(finding, x):
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_the_backward(finding, x, is_inside):
     def fn(x):
-        root = x.sqrt()
-        loss = torch.where(x > 0, root, 0).sum()
+        y = x.sqrt()
+        y = torch.where(x > 0, y, 0)
+        loss = y.sum()
         return loss.backward() if is_inside else loss
 
     x.requires_grad_()
     result = None if is_inside else finding(fn)(x)
-    with found(r"in the backward of `sqrt`.*root = x.sqrt\(\)"):
+    with found(r"in the backward of `sqrt`.*y = x.sqrt\(\)"):
         finding(fn)(x) if is_inside else result.backward()
     assert x.grad is None
 
@@ -110,7 +111,7 @@ def test_writes_in_place(finding, x):
     with found("^`sqrt_` .* finite"):
         jitted(cache, x)
     with found("^`log_` .* finite"):
-        finding(lambda x: x.mul_(2).log_().add_(1))(x)
+        finding(lambda x: x.mul_(2).log_().cumsum_(0))(x)
 
 
 def test_before_a_branch_and_after_a_lookup(finding, x):
@@ -124,19 +125,21 @@ def test_before_a_branch_and_after_a_lookup(finding, x):
     assert_same(jitted(x + 5, index), x + 6)
 
 
-def test_finding_draws_no_numbers(x):
-    def fn(x):
-        return F.dropout(x.expand(8, 3), 0.5).log()
+def test_a_nan_that_ends_in_an_index_is_found_and_a_test_for_one_is_fine(finding, x):
+    with found("^`log`"):
+        finding(lambda x: x.log().argmax() == 1)(x)
+    assert finding(lambda x: x.log().isnan().sum() + x.log().isfinite().sum())(x) == 2
 
-    states = []
-    for transforms in ([], [NaNFinder()]):
+
+def test_finding_draws_no_numbers(finding, x):
+    def fn(x):
+        return F.dropout(x.expand(8, 3), 0.5) > 0
+
+    outcomes = []
+    for jitted in (finding(fn), finding(fn, transforms=[])):
         torch.manual_seed(0)
-        try:
-            jit(fn, executors=["triton"], transforms=transforms)(x)
-        except FloatingPointError as error:
-            states.append(str(error)[:5])
-        states.append(torch.rand(1, device=x.device).item())
-    assert states == [states[0], "`log`", states[0]]
+        outcomes.append((jitted(x), torch.rand(1, device=x.device)))
+    assert_same(*outcomes)
 
 
 def test_a_kernel_that_is_at_fault_itself(x):
@@ -144,7 +147,7 @@ def test_a_kernel_that_is_at_fault_itself(x):
         faulty = Symbol("faulty_kernel", lambda x: (x * torch.nan,), Level.FUSION)
         return trace.replace(bound_symbols=[s.replace(sym=faulty) for s in trace.bound_symbols])
 
-    with found("faulty_kernel"):
+    with found("^The kernel `faulty_kernel`"):
         jit(torch.sin, executors=["triton"], transforms=[After(spoil), NaNFinder()])(x)
 
 

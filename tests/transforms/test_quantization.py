@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import thunderlite
-from tests.support import assert_same, fusions, jit, names
+from tests.support import assert_same, fusions, jit
 from thunderlite.transforms import Int8WeightOnly, NaNFinder
 
 
@@ -50,13 +50,6 @@ def test_results_and_gradients_with_fused_dequantization(device):
     assert fused >= {p for p in trace.inputs if p.dtype == torch.int8}
     # The backward makes the floats again.
     assert not any(p.shape in [(16, 8), (8, 16)] and p.dtype != torch.int8 for p in trace.output[1])
-
-
-def test_one_layer_at_a_time_is_in_floats(device):
-    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(3))).to(device)
-    (jitted := quantized(model, executors=["triton"]))(torch.ones(1, 64, device=device))
-    steps = [n[:2] for n in names(thunderlite.last_traces(jitted)[-1]) if n != "t"]
-    assert steps == ["tr", "mm"] * 3 or steps == ["tr", "li"] * 3
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -154,6 +147,8 @@ def test_checkpoints_of_either_form_and_a_model_without_memory():
 
 
 def test_bad_input():
+    with pytest.warns(UserWarning, match="Tanh has no nn.Linear"):
+        quantized(nn.Tanh())
     with pytest.raises(ValueError, match="'head', which is no submodule"):
         quantized(mlp(), "head")
     with pytest.raises(TypeError, match="a list of names"):

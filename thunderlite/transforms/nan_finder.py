@@ -2,7 +2,8 @@
 
 After each statement it notes where the NaNs of its results come from, and it raises only for one
 that reaches a result of the trace. PyTorch's own derivatives make NaNs and then mask them, and so
-do lowerings, so one that goes nowhere is no fault.
+do lowerings, so one that goes nowhere is no fault. Integers and flags can't hold a NaN, so one
+that is computed from a NaN, as by `argmax` or `>`, stands for it.
 """
 
 from __future__ import annotations
@@ -30,6 +31,11 @@ from thunderlite.ir import (
 )
 from thunderlite.transforms.base import Transform, from_transform
 
+# These ask about NaNs, or look at no values.
+_UNDECEIVED = frozenset(
+    """eq ne isnan isfinite isinf isposinf isneginf isclose isreal zeros_like ones_like full_like
+    randint_like new_zeros new_ones new_full""".split()
+)
 _BEGIN = python_symbol("begin", "dict()")
 
 
@@ -68,7 +74,7 @@ class NaNFinder(Transform):
         changed = [p for p in trace.inputs if aliases.storage(p) in written]
 
         def check(proxies: Sequence[Any]) -> BoundSymbol:
-            tensors = _inexact(proxies)
+            tensors = _tensors(proxies)
             fn = functools.partial(_check, list(map(aliases.storage, tensors)), trace.name)
             return _step("raise_if_nan", fn).bind(origins, *tensors)
 
@@ -97,9 +103,16 @@ def _results(trace: Trace) -> list[Proxy]:
     return trees.proxies_in(output[0] if saves else output)
 
 
-def _inexact(proxies: Sequence[Any]) -> list[TensorProxy]:
-    tensors = (p for p in dict.fromkeys(proxies) if isinstance(p, TensorProxy))
-    return [t for t in tensors if t.dtype.is_floating_point or t.dtype.is_complex]
+def _tensors(proxies: Sequence[Any]) -> list[TensorProxy]:
+    return [p for p in dict.fromkeys(proxies) if isinstance(p, TensorProxy)]
+
+
+def _is_inexact(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+
+
+def _call_of(bsym: BoundSymbol) -> str:
+    return getattr(bsym.source, "call", bsym.sym.name)
 
 
 def _step(name: str, fn: Callable[..., Any]) -> Symbol:
@@ -130,6 +143,12 @@ def _copies(*tensors: torch.Tensor) -> list[torch.Tensor]:
     ]
 
 
+def _has_new_nan(tensor: torch.Tensor, before: torch.Tensor | None) -> bool:
+    if not _is_inexact(tensor):
+        return False
+    return bool((tensor.isnan() if before is None else tensor.isnan() & ~before.isnan()).any())
+
+
 class _Watch:
     """Runs after one statement, and notes the origin of each result that has a NaN."""
 
@@ -137,26 +156,26 @@ class _Watch:
         self._bsym, self._aliases = bsym, aliases
         storages = aliases.written_by(bsym)
         self.written = [p for p in bsym.inputs if aliases.storage(p) in storages]
-        self.results = _inexact((*bsym.outputs, *self.written))
+        self.results = _tensors((*bsym.outputs, *self.written))
 
     def __call__(self, origins: Origins, inputs: Any, results: Any, earlier: Any) -> None:
+        bsym, storage = self._bsym, self._aliases.storage
         before = dict(zip(self.written, earlier))
-        spoiled = [
-            self._aliases.storage(proxy)
-            for proxy, tensor in zip(self.results, results)
-            if (
-                tensor.isnan() & ~before[proxy].isnan() if proxy in before else tensor.isnan()
-            ).any()
-        ]
-        if not spoiled:
-            return
-        given: dict[Any, Any] = {**dict(zip(self._bsym.inputs, inputs)), **before}
+        given: dict[Any, Any] = {**dict(zip(bsym.inputs, inputs)), **before}
+        pairs = zip(self.results, results)
+        spoiled = [storage(p) for p, tensor in pairs if _has_new_nan(tensor, before.get(p))]
+        exact = [storage(p) for p in self.results if not _is_inexact(p)]
         found: Origins = {}
-        if self._bsym.sym.level is Level.FUSION and Tag.RANDOM not in self._bsym.tags:
+        if bsym.sym.level is not Level.FUSION:
+            if exact and (origin := self._inherited(origins, given)):
+                found = dict.fromkeys(exact, origin)
+        elif (spoiled or exact) and Tag.RANDOM not in bsym.tags:
             found = dict(origins)
             self._one_by_one(found, *given.values())
-        blamed = self._blame(origins, given)
-        origins.update({storage: found.get(storage, blamed) for storage in spoiled})
+        origins.update({s: found[s] for s in exact if s in found})
+        if spoiled:
+            blamed = self._blame(origins, given)
+            origins.update({s: found.get(s, blamed) for s in spoiled})
 
     @functools.cached_property
     def _one_by_one(self) -> Callable[..., Any]:
@@ -165,14 +184,22 @@ class _Watch:
         statements = tuple(s for m in members for s in _watched(m, origins, self._aliases))
         return Trace("unfused", (origins, *self._bsym.inputs), statements, None).python_callable()
 
+    def _inherited(self, origins: Origins, given: dict[Proxy, Any]) -> _Origin | None:
+        is_deceived = _call_of(self._bsym) not in _UNDECEIVED
+        for proxy in _tensors(self._bsym.inputs):
+            origin = origins.get(self._aliases.storage(proxy))
+            if origin and (not _is_inexact(proxy) or (is_deceived and given[proxy].isnan().any())):
+                return origin
+        return None
+
     def _blame(self, origins: Origins, given: dict[Proxy, Any]) -> _Origin:
-        tensors = _inexact(self._bsym.inputs)
-        # The NaNs that a destination held before are not the new ones.
-        carriers = [p for p in tensors if p not in self.written and given[p].isnan().any()]
+        tensors = list(filter(_is_inexact, _tensors(self._bsym.inputs)))
+        carriers = [p for p in tensors if given[p].isnan().any()]
         for proxy in carriers:
             if (origin := origins.get(self._aliases.storage(proxy))) is not None:
                 return origin
-        if carriers:
+        # A destination may have been allocated with anything in it.
+        if carriers := [p for p in carriers if p not in self.written]:
             name = self._aliases.storage(carriers[0]).name
             return _Origin(self._bsym, f"It was given a NaN, in {name}.")
         if infinite := [p for p in tensors if given[p].isinf().any()]:
@@ -182,15 +209,17 @@ class _Watch:
 
 def _check(storages: list[Proxy], trace_name: str, origins: Origins, *tensors: Any) -> None:
     for storage, tensor in zip(storages, tensors):
-        if storage in origins and tensor.isnan().any():
+        if storage in origins and (not _is_inexact(tensor) or tensor.isnan().any()):
             message = _message(origins[storage], is_backward=trace_name == "backward")
             raise from_transform(FloatingPointError(message))
 
 
 def _message(origin: _Origin, is_backward: bool) -> str:
-    name, source = origin.statement.sym.name, origin.statement.source
-    call = getattr(source, "call", name)
-    if is_backward:
+    bsym = origin.statement
+    name, call, source = bsym.sym.name, _call_of(bsym), bsym.source
+    if bsym.sym.level is Level.FUSION:
+        text = f"The kernel `{name}` gave a NaN in the {'backward' if is_backward else 'forward'}."
+    elif is_backward:
         text = f"`{name}` gave a NaN in the backward of `{call}`."
     else:
         text = f"`{call}` gave a NaN in the forward" + (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -109,6 +110,8 @@ class Int8WeightOnly(Transform):
                     layer.__class__ = _int8_class(type(layer))  # type: ignore[assignment,arg-type]
                     layer.register_parameter(_VALUES, values)
                     layer.register_parameter(_SCALE, scale)
+        if not names:
+            warnings.warn(f"{type(model).__name__} has no nn.Linear to quantize", stacklevel=2)
         setattr(model, _QUANTIZED_NAMES, frozenset(names))
 
     def transform_state_dict_for_submodule(
