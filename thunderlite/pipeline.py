@@ -93,7 +93,8 @@ def compile_traces(
     stages = Stages([prologue], [computation], [epilogue] if epilogue else [])
     traces = stages.computations
     are_defaults = options.executors is None
-    claimer = Claimer(options.executors or default_executors() * are_defaults, are_defaults)
+    executors = default_executors() if options.executors is None else options.executors
+    claimer = Claimer(executors, are_defaults, options.fullgraph)
 
     def compile_backward(backward: list[Trace]) -> None:
         _simplify(backward, claimer)
