@@ -16,6 +16,7 @@ from thunderlite_triton import compiler
 from thunderlite_triton.kernel import Kernel, is_interpreted
 from thunderlite_triton.launcher import build_launcher
 from thunderlite_triton.printer import print_kernel
+from thunderlite_triton.realigning import realigning
 
 _MAX_REMEMBERED = 1 << 14
 
@@ -80,7 +81,19 @@ class TritonExecutor(FusionExecutor):
             printed.append(p := print_kernel(nest))
             # This starts its compile, which goes on while the next is printed.
             kernels.append(Kernel.of(p.source, p.buffers[0].meta.device))
-        return CompiledRegion(build_launcher(region, plan, printed, kernels), tuple(kernels))
+        launch = build_launcher(region, plan, printed, kernels)
+        if not is_interpreted():
+            written = {proxy for proxy, buffer in plan.inputs.items() if buffer in plan.written}
+            stores = (store for nest in plan.kernels[:-1] for store in nest.stores)
+            writes_early = any(store.buffer.whole in plan.written for store in stores)
+            places = [i for i, p in enumerate(region.inputs) if p in written]
+            launch = realigning(launch, places, writes_early)
+        return CompiledRegion(launch, tuple(kernels))
+
+    def wait_for(self, compiled: CompiledRegion) -> None:
+        for kernel in compiled.kernels:
+            if isinstance(kernel, Kernel):
+                kernel.wait()
 
     def launches(self, region: Trace) -> list[Launch]:
         plan = schedule(region)

@@ -63,6 +63,18 @@ class Kernel:
             self._variants[unaligned] = driver.Function(compiled, types, index)
         return self._variants[unaligned]
 
+    def wait(self) -> None:
+        """Have it ready to launch on aligned addresses, or raise what kept it from that."""
+        try:
+            if is_interpreted():
+                self._interpreter()
+            else:
+                self._variant(())
+        except Exception:
+            # The cause may pass, as a full disk does, so a later compile tries again.
+            self._known.pop((self.source, self._device), None)
+            raise
+
     def launch(self, blocks: int, *args: Any) -> None:
         """Launch on addresses that are multiples of 16. The first call waits for the compiler."""
         # Later calls go straight to the driver.
@@ -73,9 +85,12 @@ class Kernel:
         pointers = (i for i, (_, kind) in enumerate(self.source.signature) if kind.startswith("*"))
         self._variant(tuple(i for i in pointers if args[i] % 16)).launch(blocks, *args)
 
-    def interpret(self, blocks: int, *args: Any) -> None:
-        """Run on tensors in Triton's interpreter."""
+    def _interpreter(self) -> Any:
         from thunderlite_triton.interpreter_shim import InterpretedKernel
 
         self._interpreted = self._interpreted or InterpretedKernel(self.source)
-        self._interpreted.run(blocks, args)
+        return self._interpreted
+
+    def interpret(self, blocks: int, *args: Any) -> None:
+        """Run on tensors in Triton's interpreter."""
+        self._interpreter().run(blocks, args)

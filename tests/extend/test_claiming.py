@@ -109,8 +109,10 @@ def test_bad_executors_get_clear_errors():
         jit(torch.sin, executors="triton")
     with pytest.raises(RuntimeError, match=r"'absent' is not available\. Install it"):
         jit(torch.sin, executors=[Absent("absent")])
-    with pytest.raises(TypeError, match="neither a function of torch nor"):
-        gelu_executor(replaces=claims)
+    with pytest.raises(TypeError, match="replaces of the operator 'my_gelu' must be callable"):
+        gelu_executor(replaces="gelu")
+    with pytest.raises(TypeError, match=r"replaces=MyNorm\.forward"):
+        gelu_executor(replaces=torch.nn.GELU)
 
 
 def test_a_tagged_call_stays_in_torch(device):

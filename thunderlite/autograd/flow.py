@@ -53,7 +53,9 @@ class Flow:
         self._counters: dict[Proxy, Proxy] = {}
         self._last_write: dict[Proxy, int] = {}
         for position, op in enumerate(statements):
-            self._count_versions(position, op)
+            # A claimed call may write through views of its own.
+            for step in op.operators() if op.executor is not None else (op,):
+                self._count_versions(position, step)
             self._visit(position, op)
 
     def root(self, proxy: Proxy) -> Proxy:

@@ -8,13 +8,13 @@ that the program never gets, so a cut costs the forward nothing.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.autograd import cuts
+from thunderlite.autograd import cuts, replaced
 from thunderlite.autograd.flow import Flow, tensors_among
 from thunderlite.autograd.functions import apply_custom_function
 from thunderlite.autograd.nodes import Backward, needed_by
@@ -29,7 +29,6 @@ from thunderlite.ir import (
     Provenance,
     Proxy,
     Symbol,
-    Tag,
     Trace,
     contexts,
     marks,
@@ -62,13 +61,12 @@ def needs_autograd(trace: Trace) -> bool:
     )
 
 
-def _operators(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
-    """A call that an executor has claimed stays whole, if its operators could run beside it.
+def _operators(bsym: BoundSymbol, opened: Collection[BoundSymbol] = ()) -> Iterator[BoundSymbol]:
+    """A call that an executor has claimed stays whole, unless it is among `opened`.
 
     So does `.data`, whose operator would share a version counter that it doesn't.
     """
-    can_repeat = not bsym.writes and bsym.tags.isdisjoint((Tag.RANDOM, Tag.VIEW))
-    is_kept = bsym.executor is not None and (can_repeat or not bsym.grad_enabled)
+    is_kept = bsym.executor is not None and bsym not in opened
     if is_kept or bsym.sym.name == "data" or not (bsym.is_composite and bsym.subsymbols):
         yield bsym
     else:
@@ -76,10 +74,22 @@ def _operators(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
             yield from _operators(sub)
 
 
+def _statements(trace: Trace) -> list[BoundSymbol]:
+    def opening(calls: Collection[BoundSymbol]) -> list[BoundSymbol]:
+        return [op for bsym in trace.bound_symbols for op in _operators(bsym, calls)]
+
+    claimed = (b for b in trace.bound_symbols if b.executor is not None and b.grad_enabled)
+    doubtful = {call for call in claimed if not replaced.can_differentiate(call)}
+    if doubtful:
+        flow = Flow(trace.inputs, opening(doubtful))
+        doubtful = {call for call in doubtful if any(map(flow.carries_gradient, call.inputs))}
+    return opening(doubtful)
+
+
 class _Planner:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.statements = [op for bsym in trace.bound_symbols for op in _operators(bsym)]
+        self.statements = _statements(trace)
         # A segment's last statement needs real values, and maybe their real histories.
         self.last = [
             op for op in self.statements if type(op.output) is Proxy and op.sym not in _JOINED_MARKS

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from thunderlite import torch_internals as internals
 from thunderlite.autograd.numbers import Numbers
-from thunderlite.ir import BoundSymbol, Namer, Proxy, SourceLine, Tag, TensorProxy, trees
+from thunderlite.ir import (
+    BoundSymbol,
+    Namer,
+    Proxy,
+    SourceLine,
+    Tag,
+    TensorMeta,
+    TensorProxy,
+    trees,
+)
 from thunderlite.ops import metadata
 from thunderlite.ops.metadata import TensorResult, to_ir
 from thunderlite.ops.operators import bind_operator, named_arguments, operator_symbol, out_of_place
@@ -68,6 +77,12 @@ class Recorder(internals.DispatchMode):
         tensor: StandIn = internals.make_wrapper(StandIn, meta, requires_grad)
         tensor.proxy, tensor.is_unpacked = proxy, False
         return tensor
+
+    def add(self, statement: BoundSymbol, metas: Iterable[TensorMeta]) -> list[StandIn]:
+        """Record what is no operator of PyTorch's. It returns new tensors with this metadata."""
+        output = tuple(TensorProxy(self._namer.numbered("g"), meta) for meta in metas)
+        self.statements.append(statement.replace(output=output, source=self._source()))
+        return list(map(self.stand_in, output))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 
 from thunderlite import torch_internals as internals
+from thunderlite.autograd import replaced
 from thunderlite.autograd.flow import Flow, tensors_among
 from thunderlite.autograd.numbers import Numbers
 from thunderlite.autograd.recomputing import free_tensors
@@ -32,6 +33,7 @@ from thunderlite.ir import (
     trees,
 )
 from thunderlite.ops import histories
+from thunderlite.ops.replacements import tensor_results
 from thunderlite.transforms import dce
 
 P = ParamSpec("P")
@@ -194,6 +196,8 @@ class Replay:
             return
         if op.sym.level is Level.OPERATOR and isinstance(op.sym.fn, internals.OPERATOR_TYPES):
             self._run(op)
+        elif replaced.is_one_step(op):
+            self._run_as_one_step(op)
         else:
             self._run_opaque(op)
         if self._recorder.statements:
@@ -219,7 +223,15 @@ class Replay:
         """
         if op.writes or Tag.RANDOM in op.tags:
             raise Untraceable(f"{op.sym.name} can't be differentiated, or run twice", op.source)
-        local: dict[Proxy, Any] = {}
+        local = self._run_operators(op, {})
+        for proxy in tensors_among(op.outputs):
+            self._tensors[proxy] = tensor = local[proxy]
+            if not self.piece.flow.is_overwritten(proxy, self._position):
+                self._replaced[tensor.proxy] = proxy
+            tensor.proxy = proxy
+
+    def _run_operators(self, op: BoundSymbol, local: dict[Proxy, Any]) -> dict[Proxy, Any]:
+        """`local` stands in for inputs, and gains the tensors that they make."""
 
         def value(leaf: Any) -> Any:
             return local[leaf] if isinstance(leaf, Proxy) and leaf in local else self._tensor(leaf)
@@ -227,17 +239,51 @@ class Replay:
         for step in op.operators():
             args, kwargs = trees.map_leaves(value, (step.args, dict(step.kwargs)))
             try:
-                result = step.sym.fn(*args, **kwargs)  # type: ignore[misc]
+                with torch.set_grad_enabled(step.grad_enabled is not False):
+                    result = step.sym.fn(*args, **kwargs)  # type: ignore[misc]
             except Exception as error:
                 cause = f"{step.sym.name} can't be differentiated: {error}"
                 raise Untraceable(cause, op.source) from None
             pairs = zip(trees.leaves(step.output), trees.leaves(result))
             local.update({p: tensor for p, tensor in pairs if isinstance(p, TensorProxy)})
-        for proxy in tensors_among(op.outputs):
-            self._tensors[proxy] = tensor = local[proxy]
-            if not self.piece.flow.is_overwritten(proxy, self._position):
-                self._replaced[tensor.proxy] = proxy
-            tensor.proxy = proxy
+        return local
+
+    def _reaches(self, op: BoundSymbol) -> dict[TensorProxy, Collection[Proxy]]:
+        """For each result of a replaced call, the inputs that its gradient goes to."""
+        varying = [p for p in tensors_among(op.inputs) if self._tensor(p).requires_grad]
+        results = tensor_results(op)
+        if replaced.is_described(op):
+            inexact = (p for p in results if p.dtype.is_floating_point or p.dtype.is_complex)
+            return {**dict.fromkeys(results, ()), **dict.fromkeys(inexact, varying)}
+        # A trial on tensors of its own, which leaves no mark.
+        recorder = self._recorder
+        statements, saved, made = len(recorder.statements), len(self._saved), dict(recorder.made)
+        local: dict[Proxy, Any] = {p: recorder.stand_in(p) for p in tensors_among(op.inputs)}
+        for proxy in varying:
+            histories.rebase(local[proxy], recorder.stand_in(proxy, requires_grad=True))
+        self._run_operators(op, local)
+        reaches = {p: replaced.leaves_behind(local[p]) for p in results}
+        del recorder.statements[statements:], self._saved[saved:]
+        recorder.made = made
+        return dict(reaches)
+
+    def _run_as_one_step(self, op: BoundSymbol) -> None:
+        flow, inputs, reaches = self.piece.flow, tensors_among(op.inputs), self._reaches(op)
+        tensors = list(map(self._tensor, inputs))
+        # Eager may not save these, so the program is free to change them.
+        saved = [
+            t.clone() if flow.is_overwritten(p, self._position) else t
+            for p, t in zip(inputs, tensors)
+        ]
+        # Results that the program changes are made again, if they would come out the same.
+        is_changed = any(flow.is_overwritten(p, self._position + 1) for p in reaches)
+        is_made_again = is_changed and op.tags.isdisjoint((Tag.RANDOM, Tag.EFFECT))
+        saves_results = op.sym.derivative.needs_result and not is_made_again  # type: ignore[attr-defined]
+        numbers = self._numbers.given
+        step = replaced.Step(
+            op, lambda: self._recorder, inputs, saved, reaches, saves_results, numbers
+        )
+        self._tensors.update(zip(reaches, replaced.OneStep.apply(step, *tensors)))  # type: ignore[no-untyped-call]
 
     def _running_source(self) -> SourceLine | None:
         at = bisect.bisect(self._sources, internals.running_node_number(), key=lambda s: s[0])

@@ -38,11 +38,13 @@ from thunderlite.capture.natives import NativeCalls, describe
 from thunderlite.capture.operators import OperatorRecorder
 from thunderlite.capture.prologue import PrologueBuilder
 from thunderlite.capture.reads import Reads
+from thunderlite.capture.replacing import Replacer
 from thunderlite.capture.runtime_values import POSES, RuntimeValues
 from thunderlite.capture.segments import Runner, SegmentBuilder
 from thunderlite.capture.tensors import Tensors
 from thunderlite.capture.traced_tensor import TracedTensor
 from thunderlite.capture.unsupported import Unsupported, invoke, is_our_fault
+from thunderlite.extend.claiming import Claimer
 from thunderlite.interpreter import MISSING, Host, Interpreter, Redirect
 from thunderlite.ir import Namer, Opaque, SourceLine
 from thunderlite.ir.printer import RESERVED_NAMES
@@ -55,7 +57,7 @@ _CONTEXT_MODULES = ("torch.autograd.", "torch.amp.", "torch.cuda.amp.", "_thread
 
 
 class CaptureHost(Host):
-    def __init__(self, runner: Runner, history: History | None) -> None:
+    def __init__(self, runner: Runner, history: History | None, claimer: Claimer) -> None:
         namer = Namer(RESERVED_NAMES)
         self.vm = Interpreter(self)
         self.reads = reads = Reads(PrologueBuilder(namer))
@@ -64,15 +66,14 @@ class CaptureHost(Host):
         reads.stand_ins = self.values = values = RuntimeValues(reads, namer, self._keeps_changing)
         self.tensors = tensors = Tensors(reads, self.journal, values, namer)
         self.segments = SegmentBuilder(reads, tensors, values, self.modes, namer, runner, history)
-        operators = OperatorRecorder(
-            reads, tensors, values, self.segments, self.modes, self._in_try
-        )
+        operators = OperatorRecorder(reads, tensors, values, self.segments, self.modes, self.in_try)
         self.calls = CallRecorder(
             reads, tensors, values, self.segments, operators, self.modes, self.current_line
         )
         containers = ContainerCalls(reads, self.journal, values, self._number_in)
         self.natives = NativeCalls(reads, values, containers, self._number_in)
         self.gradients = Gradients(self.journal, self.segments, self.current_line)
+        self._replacer = Replacer(self, claimer)
         self.made_classes: set[type] = set()
         # What stands for something new on each call, and so must not outlive this one, by id.
         self.confined: dict[int, Any] = {}
@@ -91,7 +92,7 @@ class CaptureHost(Host):
             return None
         return SourceLine(frame.code.co_filename, frame.line, frame.code.co_name)
 
-    def _in_try(self) -> bool:
+    def in_try(self) -> bool:
         def may_swallow(exit: Any) -> bool:
             return not type(getattr(exit, "__self__", None)).__module__.startswith(_CONTEXT_MODULES)
 
@@ -264,6 +265,8 @@ class CaptureHost(Host):
             self.reads.pin(fn)
 
     def intercept(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (result := self._replacer.intercept(fn, args, kwargs)) is not MISSING:
+            return result
         if (entry := LOOKASIDES.get(id(fn))) is not None:
             self._rely_on(fn)
             return entry[1](self, *args, **kwargs)

@@ -139,6 +139,9 @@ class Reach:
             self._instructions | self._names
         )
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [value for value in self._objects.values() if issubclass(type(value), torch.Tensor)]
+
     def clash(self, effects: Iterable[Effect], places: Collection[tuple[Any, ...]]) -> str | None:
         """Something that the code reads and `effects` change, or that it changes among `places`."""
         for what in filter(None, map(self._reads, effects)):

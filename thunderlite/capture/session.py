@@ -6,7 +6,7 @@ import contextvars
 import inspect
 import types
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -16,6 +16,8 @@ from thunderlite.capture.history import History
 from thunderlite.capture.host import CaptureHost
 from thunderlite.capture.segments import Runner, Segment
 from thunderlite.capture.unsupported import Interrupted, Unsupported, is_our_fault
+from thunderlite.extend.claiming import Claimer
+from thunderlite.extend.registry import default_executors
 from thunderlite.interpreter import MISSING, Abort
 from thunderlite.ir import Opaque, SourceLine, Trace
 
@@ -37,15 +39,28 @@ class Failure:
     had_changing_values: bool = False
 
 
+class RunnerWithOptions(Runner, Protocol):
+    @property
+    def options(self) -> Any:
+        """Those of `jit`. To replace functions, capture needs `executors` and `fullgraph`."""
+
+
 def capture(
-    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], runner: Runner, history: History | None
+    fn: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    runner: RunnerWithOptions,
+    history: History | None,
 ) -> Segment | Failure:
     """Returns the last segment of the call. `runner` has been given all those before it.
 
     With no `history`, every number and string that is read becomes a constant.
     """
     state = checks.torch_state()
-    host = CaptureHost(runner, history)
+    executors, fullgraph = runner.options.executors, runner.options.fullgraph
+    are_defaults = executors is None
+    claimer = Claimer(default_executors() if are_defaults else executors, are_defaults, fullgraph)
+    host = CaptureHost(runner, history, claimer)
     try:
         with host.modes.capturing():
             _guard_torch_state(host, state)

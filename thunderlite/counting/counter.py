@@ -88,7 +88,7 @@ class _Counter(Transform):
         planners = [
             Planner(e, self._is_counted) if isinstance(e, FusionExecutor) else e for e in executors
         ]
-        self._options = replace(options, executors=planners, transforms=(*options.transforms, self))
+        self.options = replace(options, executors=planners, transforms=(*options.transforms, self))
 
     def _is_counted(self, device: torch.device) -> bool:
         """CPU tensors stand for a GPU's, unless there are both."""
@@ -126,7 +126,7 @@ class _Counter(Transform):
         trace = segment.computation
         proxies = (*trace.inputs, *(p for bsym in trace.bound_symbols for p in bsym.outputs))
         self._has_gpu |= any(type(p) is TensorProxy and p.device.type == "cuda" for p in proxies)
-        entry = Entry.compiled(segment, self._options)
+        entry = Entry.compiled(segment, self.options)
         self._note(entry.stages.computations)
         return entry
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
+from thunderlite.extend.failures import Failures
+from thunderlite.extend.sites import Operator
 from thunderlite.ir import BoundSymbol, NumberProxy, TensorProxy, sizes, trees
 
 _USES = """eq ne lt le gt ge bool index int float hash neg abs add radd sub rsub mul rmul mod rmod
@@ -30,20 +31,60 @@ for _name in _USES.split():
     setattr(_Unknown, f"__{_name}__", _refuse)
 
 
-def _masked(value: Any) -> Any:
+class _Tensor(TensorProxy):
+    """A proxy that also answers the questions that a tensor would."""
+
+    __slots__ = ()
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self.strides if dim is None else self.strides[dim]
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, sizes.contiguous_strides(self.shape))
+        return 0 in self.shape or all(n == 1 or a == b for n, a, b in steps)
+
+
+def masked(value: Any) -> Any:
+    """A value of a trace as a checker gets it."""
     if isinstance(value, NumberProxy) or sizes.is_symbolic(value):
         return _Unknown()
-    if isinstance(value, TensorProxy) and sizes.symbols_in((*value.shape, *value.strides)):
-        shape, strides = (tuple(map(_masked, part)) for part in (value.shape, value.strides))
+    if isinstance(value, TensorProxy):
+        shape, strides = (tuple(map(masked, part)) for part in (value.shape, value.strides))
         meta = value.meta._replace(shape=shape, strides=strides)
-        return TensorProxy(value.name, meta, value.requires_grad)
+        return _Tensor(value.name, meta, value.requires_grad, value.is_parameter)
     return value
 
 
-def accepts(checker: Callable[..., bool], call: BoundSymbol) -> bool:
+def accepts(operator: Operator, call: BoundSymbol, failures: Failures) -> bool:
     """A checker that looks at a value known only at run time has declined."""
-    args, kwargs = trees.map_leaves(_masked, (call.args, dict(call.kwargs)))
+    if operator.checker is None:
+        return True
+    args, kwargs = trees.map_leaves(masked, (call.args, dict(call.kwargs)))
+    checker = operator.taking(operator.checker, len(args), kwargs)
     try:
-        return bool(checker(*args, **kwargs))
+        return bool(checker(*args[operator.bound :], **kwargs))
     except _DependsOnRunTime:
+        return False
+    except Exception as error:
+        failures.report(f"The checker of {operator} failed", error, call.source)
         return False

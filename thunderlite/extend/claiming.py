@@ -3,18 +3,40 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from thunderlite import ops
+from thunderlite.extend.checkers import accepts
 from thunderlite.extend.executors import Executor, FusionExecutor
+from thunderlite.extend.failures import Failures, quoted
+from thunderlite.extend.gradients import Gradients
+from thunderlite.extend.modules import Slot
 from thunderlite.extend.operator_executor import OperatorExecutor
 from thunderlite.extend.registry import TORCH
-from thunderlite.ir import BoundSymbol, Level, Namer, Symbol, Tag, TensorProxy, Trace, trace_pass
+from thunderlite.extend.sites import Operator, Site
+from thunderlite.ir import (
+    BoundSymbol,
+    Level,
+    Namer,
+    Proxy,
+    SourceLine,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    contexts,
+    trace_pass,
+)
+from thunderlite.ops.replacements import Autocast, Replacement
 from thunderlite.transforms.functionalize import pure_steps
 
 _NEVER_FUSED = frozenset({Tag.EFFECT, Tag.DONT_DCE, Tag.CONTEXT_MANAGER})
+# Stands for a call that is about to be replaced.
+CALL = Symbol("call", level=Level.CALL)
 
 
 def _tensors(bsym: BoundSymbol) -> list[TensorProxy]:
@@ -72,24 +94,94 @@ def _is_self_contained(call: BoundSymbol) -> bool:
 class Claimer:
     """The executors of one jitted function, in order of priority."""
 
-    def __init__(self, executors: Sequence[Executor], are_defaults: bool) -> None:
+    def __init__(
+        self, executors: Sequence[Executor], are_defaults: bool, fullgraph: bool = False
+    ) -> None:
         self.executors = executors
         self.fusers = {e.name: e for e in executors if isinstance(e, FusionExecutor)}
         self.has_replacements = any(isinstance(e, OperatorExecutor) for e in executors)
-        self._are_defaults = are_defaults
+        self.are_defaults = are_defaults
+        self.failures = Failures(fullgraph)
+        # Calls that are alike share a function, by which passes tell that they are.
+        self._sites: dict[Site, Site] = {}
         # The layers of a model give equal regions, which are compiled once for all its traces.
         self.compiled: dict[Hashable, Symbol] = {}
+        # The line of the call that was offered last. The operators within a call have none.
+        self._line: SourceLine | None = None
         self.absorbs = functools.cache(self._absorbs)
         self._offer = functools.cache(self._take)
 
     def _may_try(self, executor: Executor, bsym: BoundSymbol) -> bool:
-        if self._are_defaults:
+        if self.are_defaults:
             devices = {t.meta.device for t in _tensors(bsym)}
             return all(executor.is_default_for(device.type) for device in devices)
         return True
 
+    def _ask(self, fuser: FusionExecutor, bsym: BoundSymbol) -> bool:
+        try:
+            return fuser.can_fuse(bsym)
+        except Exception as error:
+            self.fuser_failed(fuser, "failed in can_fuse", error, bsym.source or self._line)
+            return False
+
+    def fuser_failed(
+        self, fuser: Executor, how: str, error: Exception, line: SourceLine | None
+    ) -> None:
+        """Returns only if the work may pass on. An executor that the user asked for must work."""
+        what = f"The executor {fuser.name!r} {how}"
+        if not self.are_defaults:
+            error.add_note(f"{what}.\n{quoted([line])}".rstrip())
+            raise error
+        self.failures.report(what, error, line)
+
+    def accepts(self, executor: Executor, operator: Operator, call: BoundSymbol) -> bool:
+        return self._may_try(executor, call) and accepts(operator, call, self.failures)
+
+    def replaced(
+        self,
+        operator: Operator,
+        call: BoundSymbol,
+        slots: Sequence[Slot] = (),
+        keys: Any = None,
+        is_described: bool = False,
+    ) -> BoundSymbol:
+        """The statement that runs `operator` for `call`. See `Site` for `slots` and `keys`."""
+        site = Site(operator, call, slots, keys)
+        site = self._sites.setdefault(site, site)
+        site.sources[call.source] = None
+        symbol = Replacement(
+            operator.name, site, Level.CALL, derivative=Gradients(site), is_described=is_described
+        )
+        return call.replace(sym=symbol, executor=operator.executor)
+
+    def _replace(self, executor: OperatorExecutor, bsym: BoundSymbol) -> BoundSymbol | None:
+        for operator, holder in executor.candidates(bsym):
+            # What it stands for stays beneath it, and tells what it reads and writes.
+            operators = tuple(bsym.operators())
+            call = bsym.replace(args=holder.args, kwargs=holder.kwargs, subsymbols=operators)
+            if self.accepts(executor, operator, call.replace(source=self._line)):
+                return self.replaced(operator, call.replace(sym=CALL))
+        return None
+
+    def comes_too_late(self, executor: Executor, body: Sequence[BoundSymbol]) -> bool:
+        """Whether an earlier executor wins a Python function's call, given its statements."""
+        work = [bsym for bsym in body if Tag.VIEW not in bsym.tags]
+        for earlier in self.executors[: self.executors.index(executor)]:
+            if isinstance(earlier, FusionExecutor):
+                parts = (p for b in work for p in (b.operators() if b.executor else (b,)))
+                if all(Tag.VIEW in p.tags or self._takes_whole(earlier, p) for p in parts):
+                    return True
+            elif any(
+                bsym.executor == earlier.name
+                or self._offer(earlier, bsym)
+                or self._wants_a_part(earlier, bsym)
+                for bsym in body
+            ):
+                return True
+        return False
+
     def _can_fuse(self, fuser: FusionExecutor, bsym: BoundSymbol) -> bool:
-        return self._may_try(fuser, bsym) and _fits_a_region(bsym) and fuser.can_fuse(bsym)
+        return self._may_try(fuser, bsym) and _fits_a_region(bsym) and self._ask(fuser, bsym)
 
     def _absorbs(self, name: str, view: BoundSymbol) -> bool:
         """Whether a fusion executor can do a view within its kernels."""
@@ -101,9 +193,9 @@ class Claimer:
 
     def _take(self, executor: Executor, bsym: BoundSymbol) -> list[BoundSymbol] | None:
         """What `executor` would run for all of `bsym`."""
-        taken = None
-        if isinstance(executor, OperatorExecutor) and self._may_try(executor, bsym):
-            taken = executor.replacement(bsym)
+        taken, self._line = None, bsym.source or self._line
+        if isinstance(executor, OperatorExecutor):
+            taken = self._replace(executor, bsym)
         elif isinstance(executor, FusionExecutor) and Tag.VIEW not in bsym.tags:
             if _is_pinned(bsym) or (bsym.is_composite and not _is_self_contained(bsym)):
                 return None
@@ -122,7 +214,7 @@ class Claimer:
         if not (self._may_try(fuser, op) and _fits_a_region(op)):
             return None
         prims = op.replace(subsymbols=ops.lower(op) or ()).flattened()
-        if not prims or not all(map(fuser.can_fuse, prims)):
+        if not prims or not all(self._ask(fuser, prim) for prim in prims):
             return None
         return [prim.replace(executor=fuser.name) for prim in prims]
 
@@ -168,23 +260,61 @@ class Claimer:
     def is_fused(self, op: BoundSymbol) -> bool:
         return self.claim(op)[-1].executor in self.fusers
 
-    def claim(self, bsym: BoundSymbol) -> list[BoundSymbol]:
+    def claim(self, bsym: BoundSymbol, start: int = 0) -> list[BoundSymbol]:
+        """The executors before the position `start` are not asked."""
         if bsym.executor is not None:
             return [bsym]
-        for executor in self.executors:
+        for executor in self.executors[start:]:
             if (taken := self._offer(executor, bsym)) is not None:
                 return taken
             if self._wants_a_part(executor, bsym):
-                return [claimed for op in bsym.flattened() for claimed in self.claim(op)]
+                return [claimed for op in bsym.flattened() for claimed in self.claim(op, start)]
         return [bsym.replace(executor=TORCH.name)]
+
+
+def _with_modes(trace: Trace) -> Iterator[tuple[BoundSymbol, bool, Autocast]]:
+    """Each statement, with the grad mode and the autocast that it runs under."""
+    grad_enabled, devices = trace.modes.grad_enabled, set(trace.modes.autocast_devices)
+    dtypes: dict[str, torch.dtype] = {}
+    for bsym in trace.bound_symbols:
+        if bsym.sym is contexts.SET_GRAD_ENABLED:
+            (grad_enabled,) = bsym.args
+        elif bsym.sym is contexts.SET_AUTOCAST_ENABLED:
+            (devices.add if bsym.args[1] else devices.discard)(bsym.args[0])
+        elif bsym.sym is contexts.SET_AUTOCAST_DTYPE:
+            dtypes[bsym.args[0]] = bsym.args[1]
+        autocast = ((d, dtypes.get(d) or torch.get_autocast_dtype(d)) for d in sorted(devices))
+        yield bsym, grad_enabled, tuple(autocast)
+
+
+def _with_own_backwards(bsym: BoundSymbol, claimer: Claimer) -> list[BoundSymbol]:
+    """An ATen operator is claimed after autograd has run, which is too late for a backward."""
+
+    def early(op: BoundSymbol) -> BoundSymbol:
+        taken: Any = None if type(op.output) is Proxy else claimer.replacement(op)
+        if taken is None or not taken.sym.derivative.has_backward or op.grad_enabled is False:
+            return op
+        # The stamp also says that it lies below autocast.
+        return taken.replace(grad_enabled=True)
+
+    if bsym.executor is not None or bsym.sym.name == "data":
+        return [bsym]
+    parts = list(bsym.flattened() if bsym.is_composite else (bsym,))
+    claimed = list(map(early, parts))
+    return [bsym] if claimed == parts else claimed
 
 
 @trace_pass("Replace calls")
 def replace_calls(trace: Trace, claimer: Claimer) -> Trace:
     """Give operator executors their calls, before other passes take those apart."""
-    statements = [
-        (bsym.is_composite and claimer.replacement(bsym)) or bsym for bsym in trace.bound_symbols
-    ]
+    is_differentiable = any(getattr(p, "requires_grad", False) for p in trace.inputs)
+    statements: list[BoundSymbol] = []
+    for bsym, grad_enabled, autocast in _with_modes(trace):
+        bsym = (bsym.is_composite and claimer.replacement(bsym)) or bsym
+        if isinstance(bsym.sym, Replacement) and autocast:
+            bsym = bsym.replace(sym=replace(bsym.sym, autocast=autocast))
+        is_recorded = is_differentiable and grad_enabled
+        statements += _with_own_backwards(bsym, claimer) if is_recorded else (bsym,)
     return trace.replace(bound_symbols=statements)
 
 

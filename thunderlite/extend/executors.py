@@ -77,6 +77,12 @@ class FusionExecutor(Executor, abc.ABC):
         - The result is used for every region of the trace that is equal but for names.
         """
 
+    def wait_for(self, compiled: CompiledRegion) -> None:
+        """If `compile` only starts the work: wait for it, and raise if it has failed.
+
+        This is called once all regions of a trace have been started, and before any of it runs.
+        """
+
     def would_fuse(self, bsym: BoundSymbol) -> bool:
         """For `count_bytes`: what `can_fuse` would say if the tensors were on a GPU."""
         return self.can_fuse(bsym)

@@ -1,17 +1,41 @@
-"""Has fusion executors compile their regions."""
+"""Has fusion executors compile their regions. What one fails on goes to those after it."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator, Mapping
+
 from thunderlite.extend.claiming import Claimer
 from thunderlite.extend.executors import CompiledRegion, FusionExecutor
+from thunderlite.extend.registry import TORCH
+from thunderlite.extend.results import laid_out
 from thunderlite.fusion.regions import Region, partition
-from thunderlite.ir import BoundSymbol, Level, Symbol, Tag, Trace, trace_pass
+from thunderlite.ir import (
+    BoundSymbol,
+    Level,
+    Namer,
+    Opaque,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    sizes,
+    trace_pass,
+)
 from thunderlite.transforms.canonical import structure_of
 
+_LAID_OUT = Symbol("laid_out", laid_out)
 
-def _compile(fuser: FusionExecutor, region: Trace) -> Symbol:
+
+def _start(fuser: FusionExecutor, region: Trace) -> CompiledRegion:
     compiled = fuser.compile(region)
-    fn, kernels = compiled if isinstance(compiled, CompiledRegion) else (compiled, ())
+    compiled = compiled if isinstance(compiled, CompiledRegion) else CompiledRegion(compiled)
+    if not callable(compiled.fn):
+        raise TypeError(f"compile returned {type(compiled.fn).__name__}, where a function is due")
+    return compiled
+
+
+def _symbol(fuser: FusionExecutor, region: Trace, compiled: CompiledRegion) -> Symbol:
+    fn, kernels = compiled
     names = dict.fromkeys(
         b.sym.name.strip("_") for b in region.bound_symbols if Tag.VIEW not in b.tags
     )
@@ -19,32 +43,85 @@ def _compile(fuser: FusionExecutor, region: Trace) -> Symbol:
     return Symbol(name, fn, Level.FUSION, kernels=tuple(kernels))
 
 
-@trace_pass("Fusion")
-def fuse(trace: Trace, claimer: Claimer) -> Trace:
+def _compile(regions: Mapping[Hashable, Region], claimer: Claimer) -> None:
+    """Add those that compile to `claimer.compiled`. All start before any is waited for."""
+
+    def failed(executor: str, region: Trace, error: Exception) -> None:
+        fuser, last = claimer.fusers[executor], region.bound_symbols[-1]
+        claimer.fuser_failed(fuser, "failed to compile a region", error, last.source)
+
+    started: dict[Hashable, CompiledRegion] = {}
+    for key, (executor, region) in regions.items():
+        try:
+            started[key] = _start(claimer.fusers[executor], region)
+        except Exception as error:
+            failed(executor, region, error)
+    for key, compiled in started.items():
+        executor, region = regions[key]
+        try:
+            claimer.fusers[executor].wait_for(compiled)
+            claimer.compiled[key] = _symbol(claimer.fusers[executor], region, compiled)
+        except Exception as error:
+            failed(executor, region, error)
+
+
+def _is_idle(region: Trace) -> bool:
+    members = region.bound_symbols
+    return not region.output and not any(m.writes or Tag.RANDOM in m.tags for m in members)
+
+
+def _with_strides(op: BoundSymbol, namer: Namer) -> list[BoundSymbol]:
+    """Passes give a fuser's operators the strides that suit them, and PyTorch picks its own."""
+    tensors = [p for p in (*op.inputs, *op.outputs) if isinstance(p, TensorProxy)]
+    is_usual = all(t.strides == sizes.contiguous_strides(t.shape) for t in tensors)
+    is_open = op.executor == TORCH.name and op.sym.level is Level.OPERATOR
+    if is_usual or not is_open or Tag.VIEW in op.tags:
+        return [op]
+    raw = {p: p.renamed(namer.numbered()) for p in tensors if p in op.outputs}
+    steps = (_LAID_OUT.bind(t, Opaque(p.meta), output=p) for p, t in raw.items())
+    return [op.substituted(raw), *(s.replace(source=op.source, executor=TORCH.name) for s in steps)]
+
+
+def _passed_on(trace: Trace, refused: set[BoundSymbol], claimer: Claimer) -> Iterator[BoundSymbol]:
+    namer, order = trace.namer(), [executor.name for executor in claimer.executors]
+    for bsym in trace.bound_symbols:
+        if bsym in refused and bsym.executor in claimer.fusers:
+            for op in claimer.claim(bsym.replace(executor=None), order.index(bsym.executor) + 1):
+                yield from _with_strides(op, namer)
+        else:
+            yield bsym
+
+
+def _fuse(trace: Trace, claimer: Claimer) -> Trace:
     if not any(bsym.executor in claimer.fusers for bsym in trace.bound_symbols):
         return trace
-    compiled, statements = claimer.compiled, []
     in_pieces = [name for name, f in claimer.fusers.items() if f.wants_pieces]
-    for step in partition(trace, claimer.fusers, claimer.absorbs, in_pieces):
+    steps = partition(trace, claimer.fusers, claimer.absorbs, in_pieces)
+    steps = [s for s in steps if not (isinstance(s, Region) and _is_idle(s.trace))]
+    keys = [(s.executor, structure_of(s.trace)) if isinstance(s, Region) else None for s in steps]
+    new: dict[Hashable, Region] = {}
+    for key, step in zip(keys, steps):
+        if isinstance(step, Region) and key not in claimer.compiled:
+            new.setdefault(key, step)
+    _compile(new, claimer)
+    statements: list[BoundSymbol] = []
+    refused: set[BoundSymbol] = set()
+    for key, step in zip(keys, steps):
         if not isinstance(step, Region):
             statements.append(step)
             continue
         executor, region = step
         members = region.bound_symbols
-        if not region.output and not any(m.writes or Tag.RANDOM in m.tags for m in members):
+        if (symbol := claimer.compiled.get(key)) is None:
+            refused.update(members)
             continue
-        key = executor, structure_of(region)
-        if (symbol := compiled.get(key)) is None:
-            symbol = compiled[key] = _compile(claimer.fusers[executor], region)
-        statements.append(
-            BoundSymbol(
-                symbol,
-                region.inputs,
-                {},
-                region.output,
-                members,
-                members[-1].source,
-                executor=executor,
-            )
-        )
+        call = BoundSymbol(symbol, region.inputs, {}, region.output, members, members[-1].source)
+        statements.append(call.replace(executor=executor))
+    if refused:
+        return _fuse(trace.replace(bound_symbols=_passed_on(trace, refused, claimer)), claimer)
     return trace.replace(bound_symbols=statements)
+
+
+@trace_pass("Fusion")
+def fuse(trace: Trace, claimer: Claimer) -> Trace:
+    return _fuse(trace, claimer)

@@ -2,34 +2,51 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from thunderlite.extend.checkers import accepts
 from thunderlite.extend.executors import Executor
+from thunderlite.extend.sites import Operator
 from thunderlite.ir import BoundSymbol, Level, Symbol
 from thunderlite.ops import torch_calls
 
 
 def _spellings(bsym: BoundSymbol) -> Iterator[tuple[Any, BoundSymbol]]:
     """The functions that a statement is a call of, each with whatever holds its arguments."""
-    yield bsym.sym.fn, bsym
-    yield getattr(bsym.sym.fn, "overloadpacket", None), bsym
+    fn, name = bsym.sym.fn, bsym.sym.name
+    yield fn, bsym
+    yield getattr(fn, "overloadpacket", None), bsym
+    if bsym.sym.level is not Level.CALL or not torch_calls.is_torch_call(fn):
+        return
+    if bsym.sym.template is not None and getattr(torch.Tensor, name, fn) is not fn:
+        # `x += y` is `x.add_(y)`.
+        yield getattr(torch.Tensor, name), bsym
+    if type(fn) is types.BuiltinFunctionType and all(op.sym.name != name for op in bsym.subsymbols):
+        # An operator such as `aten.linear` is made of others, and never dispatched itself.
+        packet: Any = getattr(torch.ops.aten, name, None)
+        if hasattr(packet, "overloads"):
+            yield packet, bsym
+            if set(packet.overloads()) - {"out"} == {"default"} and "out" not in bsym.kwargs:
+                yield packet.default, bsym
     # `F.relu` and its like only pass their arguments on to the `torch` function of that name.
     if len(bsym.subsymbols) == 1:
         (op,) = bsym.subsymbols
         if bsym.sym.path == f"torch.nn.functional.{op.sym.name}":
-            yield getattr(torch, op.sym.name, None), op
+            inner = getattr(torch, op.sym.name, None)
+            yield None if inner is fn else inner, op
 
 
 class OperatorExecutor(Executor):
-    """Runs its own functions in place of functions of torch, or of ATen operators."""
+    """Runs its own functions in place of functions of torch, ATen operators or Python functions."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._operators: dict[Any, list[tuple[Symbol, Callable[..., bool] | None]]] = {}
+        self._of_torch: dict[Any, list[Operator]] = {}
+        # Those for other functions, whose calls capture replaces.
+        self.python_operators: list[Operator] = []
 
     def register_operator(
         self,
@@ -38,26 +55,46 @@ class OperatorExecutor(Executor):
         fn: Callable[..., Any],
         replaces: Callable[..., Any],
         checker: Callable[..., bool] | None = None,
+        meta: Callable[..., Any] | None = None,
+        backward: Callable[..., Any] | None = None,
     ) -> Symbol:
-        """`fn` takes the arguments of `replaces`. So does `checker`, with proxies for tensors.
+        """Have `fn` run for the calls of `replaces` that `checker` accepts.
 
-        Under autocast, both get the arguments as the program passed them. `fn` then runs under that
-        autocast, and its results are converted to the dtypes that the replaced call gives.
+        Args:
+            name: What traces call it.
+            fn: Takes the arguments of `replaces`, and returns what that does. Strides may differ.
+            replaces: A function of torch, an ATen operator, or any other function or method.
+            checker: Takes the same arguments, with proxies for tensors.
+            meta: Is captured in place of a Python function that can't be. It takes the same
+                arguments, and returns tensors like the results, as from `torch.empty_like`.
+            backward: Takes the gradient of the result, then the same arguments, and the result
+                too if it has the keyword-only parameter `result`. It returns a gradient for each
+                parameter, and for a module a dict of them by name. Where it gives none, or is
+                left out, the gradient is that of `replaces`.
+
+        Under autocast, all get the arguments as the program passed them. `fn` and `backward` run
+        under that autocast, and their results are converted to the dtypes that eager gives.
         """
-        if not torch_calls.is_torch_call(replaces):
-            raise TypeError(f"{replaces!r} is neither a function of torch nor an ATen operator")
-        symbol = Symbol(name, fn, Level.CALL)
-        self._operators.setdefault(replaces, []).append((symbol, checker))
-        return symbol
+        if not isinstance(name, str):
+            raise TypeError(f"An operator's name is a string, not {name!r}")
+        optional = {"checker": checker, "meta": meta, "backward": backward}
+        for what, value in {"fn": fn, "replaces": replaces, **optional}.items():
+            if not callable(value) and not (value is None and what in optional):
+                raise TypeError(f"{what} of the operator {name!r} must be callable, not {value!r}")
+        if isinstance(replaces, type | torch.nn.Module):
+            raise TypeError(
+                f"The operator {name!r} can't replace a class or a module. Name a method, as in "
+                "replaces=MyNorm.forward or replaces=MyFunction.apply."
+            )
+        operator = Operator(self.name, name, fn, replaces, checker, meta, backward)
+        if torch_calls.is_torch_call(replaces):
+            self._of_torch.setdefault(torch_calls.symbol_for(replaces).fn, []).append(operator)
+        else:
+            self.python_operators.append(operator)
+        return Symbol(name, fn, Level.CALL)
 
-    def replacement(self, bsym: BoundSymbol) -> BoundSymbol | None:
-        """The statement that this executor would run for `bsym`, if any."""
-        for key, call in _spellings(bsym):
-            for symbol, checker in self._operators.get(key, ()):
-                if checker is None or accepts(checker, call):
-                    # What it stands for stays beneath it, and tells what it reads and writes.
-                    operators = tuple(bsym.operators())
-                    return bsym.replace(
-                        sym=symbol, args=call.args, kwargs=call.kwargs, subsymbols=operators
-                    )
-        return None
+    def candidates(self, bsym: BoundSymbol) -> Iterator[tuple[Operator, BoundSymbol]]:
+        """The operators for a statement, each with whatever holds the arguments that it takes."""
+        for key, call in _spellings(bsym) if self._of_torch else ():
+            for operator in self._of_torch.get(key, ()):
+                yield operator, call

@@ -2,23 +2,60 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
+import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from thunderlite.extend.executors import Executor
+from thunderlite.errors import FallbackWarning
+from thunderlite.extend.executors import Executor, FusionExecutor
+from thunderlite.extend.failures import describe
 
 ENTRY_POINT_GROUP = "thunderlite.executors"
+_DEVICES = ("cpu", "cuda")
 
 # Runs whatever no other executor claims, by calling it as it stands in the trace.
 TORCH = Executor("torch")
 
 _registered: dict[str, Executor] = {TORCH.name: TORCH}
+# Those that have been warned of, and are no longer tried as defaults.
+_broken: set[tuple[str, object]] = set()
+
+
+class _Unavailable(RuntimeError):
+    """A plug-in is installed, and can't be loaded."""
 
 
 @functools.cache
 def _plugins() -> dict[str, metadata.EntryPoint]:
-    return {point.name: point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    found: dict[str, metadata.EntryPoint] = {}
+    for distribution in metadata.distributions():
+        # One package whose list can't be parsed must not hide those of the others.
+        with contextlib.suppress(TypeError, ValueError):
+            for point in distribution.entry_points.select(group=ENTRY_POINT_GROUP):
+                found.setdefault(point.name, point)
+    return found
+
+
+@functools.cache
+def _load(point: metadata.EntryPoint) -> Executor:
+    """An entry point names an executor, or something that makes one when it is called."""
+    try:
+        found = point.load()
+        found = found() if callable(found) and not isinstance(found, Executor) else found
+        if not isinstance(found, Executor):
+            raise TypeError(f"it gives a {type(found).__name__}, which is no executor")
+    except Exception as error:
+        package = point.dist.name if point.dist else point.value
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        advice = f"Install {missing!r}, or repair" if missing else "Repair"
+        raise _Unavailable(
+            f"The executor {point.name!r} is not available. Loading {point.value} raised "
+            f"{describe(error)}. {advice} or uninstall the package {package!r}."
+        ) from error
+    return found
 
 
 def register_executor(executor: Executor) -> Executor:
@@ -32,24 +69,48 @@ def register_executor(executor: Executor) -> Executor:
 
 
 def get_executor(name: str) -> Executor:
+    """The executor that was registered under `name`, or else that of an installed package."""
     if name in _registered:
         return _registered[name]
     if name not in _plugins():
+        # Its package may have been installed since this process began.
+        importlib.invalidate_caches()
+        _plugins.cache_clear()
+    if name not in _plugins():
         known = ", ".join(map(repr, sorted({*_registered, *_plugins()})))
         raise ValueError(f"There is no executor named {name!r}. The known ones are {known}.")
-    return _plugins()[name].load()
+    return _load(_plugins()[name])
 
 
 def name_if_known(executor: Executor) -> str | Executor:
     """What to store for an executor, so that another process finds its own instance."""
-    is_known = executor.name in _registered or executor.name in _plugins()
-    return executor.name if is_known and get_executor(executor.name) is executor else executor
+    with contextlib.suppress(_Unavailable):
+        is_known = executor.name in _registered or executor.name in _plugins()
+        if is_known and get_executor(executor.name) is executor:
+            return executor.name
+    return executor
 
 
 def default_executors() -> tuple[Executor, ...]:
-    """The plug-ins that are ready. Each says for which devices it is a default."""
-    plugins = map(get_executor, sorted(_plugins()))
-    return tuple(executor for executor in plugins if executor.why_unavailable() is None)
+    """Those that are ready, and say that they are a default for some device.
+
+    Operator executors come first. Within a kind, plug-ins come last, in the order of their names.
+    """
+    found: dict[str, Executor] = {}
+    for name in (*(name for name in _registered if name not in _plugins()), *sorted(_plugins())):
+        key = name, id(_registered[name]) if name in _registered else _plugins()[name].value
+        if key in _broken:
+            continue
+        try:
+            executor = get_executor(name)
+            if any(map(executor.is_default_for, _DEVICES)) and executor.why_unavailable() is None:
+                found.setdefault(executor.name, executor)
+        except Exception as error:
+            _broken.add(key)
+            cause = error if isinstance(error, _Unavailable) else f"It raised {describe(error)}."
+            message = f"The executor {name!r} is left out. {cause}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+    return tuple(sorted(found.values(), key=lambda e: isinstance(e, FusionExecutor)))
 
 
 def resolve_executors(wanted: Sequence[str | Executor]) -> tuple[Executor, ...]:
