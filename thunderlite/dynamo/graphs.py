@@ -23,8 +23,10 @@ def opened(module: GraphModule) -> tuple[Graph, Attributes]:
 
 def closed(graph: Graph, attributes: Attributes) -> GraphModule:
     module = GraphModule({name: attributes[name] for name in _names(graph.nodes)}, graph)
-    # The class is this module's alone. FX's own call prints each exception, even one that is caught.
-    type(module).__call__ = torch.nn.Module.__call__  # type: ignore[method-assign]
+    # FX gives each a class of its own, with a call that prints every exception, even a caught one.
+    for inner in module.modules():
+        if isinstance(inner, GraphModule):
+            type(inner).__call__ = torch.nn.Module.__call__  # type: ignore[method-assign]
     return module
 
 
@@ -38,7 +40,7 @@ def is_call(node: Node) -> bool:
 
 def _sizes_among(inputs: Sequence[Node]) -> Mapping[Node, tuple[Node, int]]:
     """The inputs that are just a size of another: that tensor, and the dimension."""
-    sizes = {}
+    sizes: dict[Any, tuple[Node, int]] = {}
     for node in inputs:
         value = internals.example_of(node)
         # An example that was changed in place may have other sizes by now.

@@ -73,8 +73,8 @@ class Function(torch.nn.Module):
 
 def drop_idle_outputs(call: Node, forward: Graph, backward: Graph) -> None:
     """Dynamo makes outputs of a Function's intermediates. Each would cost a gradient of zeros."""
-    end = forward.output_node()
-    outputs, saved = end.args[0]  # type: ignore[misc]
+    end: Any = forward.output_node()
+    outputs, saved = end.args[0]
     is_unpacked = all(user.target is operator.getitem for user in call.users)
     if not (is_unpacked and isinstance(outputs, tuple | list)):
         return

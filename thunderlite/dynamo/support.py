@@ -42,7 +42,7 @@ class SplitReason:
 def reason_for(node: Node, info: str) -> SplitReason:
     stack = [SourceLine(f, int(n), name) for f, n, name in _FRAME.findall(node.stack_trace or "")]
     users = [line for line in stack if not line.filename.startswith(_TORCH)]
-    return SplitReason(node.name, info, (users or stack or [None])[-1])
+    return SplitReason(node.name, info, next(reversed(users or stack), None))
 
 
 class _NeedsValues(Exception):
@@ -103,7 +103,7 @@ def _is_plain_call(node: Node) -> bool:
 def _kind(node: Node, attributes: graphs.Attributes) -> Hashable:
     """Nodes of one kind differ in sizes, and in numbers, alone."""
 
-    def kind(value: Any) -> Hashable:
+    def kind(value: Any) -> Any:
         if isinstance(value, Node):
             return tuple((t.dtype, t.device, t.requires_grad) for t in _tensors_of(value))
         return value if type(value) in (bool, str, torch.dtype, torch.layout) else type(value)
@@ -147,7 +147,7 @@ class Support:
     def refusals(
         self, graph: Graph, attributes: graphs.Attributes, inputs: Sequence[Any]
     ) -> Iterator[tuple[Node, str]]:
-        """The nodes to leave, each with the cause. `inputs` are real arguments, if any are known."""
+        """The nodes to leave, each with the cause. `inputs` are real arguments, if known."""
         # Dynamo describes a subclass that only has `__torch_function__` as a plain tensor.
         subclassed = {
             node: what_is_unusual(x)
