@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._library import custom_ops
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.jit import _state as _jit_state
@@ -42,7 +43,11 @@ NO_METADATA_ERRORS = (
     NotImplementedError,
 )
 # In the errors of C code that reads the memory of a tensor that has none, or takes sizes as fixed.
-NEEDS_REAL_TENSORS = ("its data is not allocated yet", "on tensor with symbolic sizes")
+NEEDS_REAL_TENSORS = (
+    "its data is not allocated yet",
+    "on tensor with symbolic sizes",
+    "on an invalid python storage",
+)
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -55,6 +60,39 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+def has_python_kernel(op: Any) -> bool:
+    prefix = op.name().replace("::", "/")
+    return op.name() in custom_ops.OPDEFS or any(
+        f"{prefix}/{key}" in torch.library._impls
+        for key in ("CPU", "CUDA", "CompositeExplicitAutograd")
+    )
+
+
+def has_autocast_rule(op: Any, device: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{device.upper()}"))
+
+
+def function_of_context(ctx: Any) -> Any:
+    """The `autograd.Function` that `ctx` belongs to, or None if it is no such context."""
+    return type(ctx)._forward_cls if issubclass(type(ctx), _C._FunctionBase) else None
+
+
+def registered_backward(value: Any) -> Any:
+    """What `register_autograd` was given, if `value` is where PyTorch keeps that."""
+    holders = custom_ops.CustomOpDef, torch._library.autograd.Info
+    return value._backward_fn if issubclass(type(value), holders) else None  # type: ignore[attr-defined]
+
+
+def lacks_fake(value: Any) -> bool:
+    """Whether `value` is an operator from `custom_op` whose results only a run can tell."""
+    if issubclass(type(value), OPERATOR_TYPES):
+        name = getattr(value, "_qualified_op_name", None) or value.name()
+        value = custom_ops.OPDEFS.get(name)
+    if type(value) is not custom_ops.CustomOpDef:
+        return False
+    return value._abstract_fn is None and bool(value._opoverload._schema.returns)
 
 
 def is_compiler_disabled(attributes: dict[str, Any]) -> bool:
@@ -90,6 +128,8 @@ class FakeTensors:
     def __init__(self) -> None:
         self._mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
         self._mode.cache_enabled = False
+        # A fake implementation that launches a kernel must fail, and not give it address 0.
+        self._mode._allow_unsafe_data_ptr_access = False
 
     def make(self, meta: Any, elements: Any) -> torch.Tensor:
         memory = torch.empty((elements,), dtype=meta.dtype, device="meta")

@@ -17,7 +17,7 @@ from thunderlite.capture.journal import Effect
 from thunderlite.capture.reads import Reads, contents
 from thunderlite.capture.runtime_values import POSES, RuntimeValues
 from thunderlite.capture.tensors import Tensors
-from thunderlite.capture.traced_tensor import Late, TracedTensor
+from thunderlite.capture.traced_tensor import Late, LaunchResult, TracedTensor
 from thunderlite.capture.unsupported import Unsupported
 from thunderlite.interpreter import MISSING, is_reentrant
 from thunderlite.ir import BoundSymbol, Namer, Opaque, Proxy, Tag, Trace, python_symbol
@@ -100,6 +100,8 @@ class EpilogueBuilder:
             return self._passed(self._objects, source) if isinstance(source, Proxy) else source
         if kind is TracedTensor:
             return self._tensor(value)
+        if kind is LaunchResult:
+            return self._emit("kernel", "{0}.result", Opaque(value.thunderlite_launcher))
         if issubclass(kind, Late):
             if value.proxy is None:
                 raise Unsupported("the grad_fn of a tensor outlives the call")

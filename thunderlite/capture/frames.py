@@ -14,13 +14,14 @@ from thunderlite.ir import SourceLine
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TRITON = os.path.join(os.sep, "triton", "runtime", "")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_library(filename: str) -> bool:
     is_standard = filename.startswith(_STANDARD) and "-packages" not in filename
-    return is_standard or filename.startswith((_TORCH, _OURS, "<frozen"))
+    return is_standard or _TRITON in filename or filename.startswith((_TORCH, _OURS, "<frozen"))
 
 
 def is_library_frame(code: CodeType) -> bool:

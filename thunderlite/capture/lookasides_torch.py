@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import types
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,9 +11,10 @@ import torch.nn.attention
 import torch.utils.checkpoint
 
 from thunderlite import torch_internals as internals
+from thunderlite.capture import checks
 from thunderlite.capture.lookasides import lookaside, lookaside_with_callee
 from thunderlite.capture.lookasides_python import query
-from thunderlite.capture.unsupported import invoke
+from thunderlite.capture.unsupported import Unsupported, invoke
 from thunderlite.interpreter import MISSING, Redirect
 
 if TYPE_CHECKING:
@@ -40,6 +43,34 @@ lookaside_with_callee(
     *(torch.cuda.is_current_stream_capturing, torch.backends.cudnn.version),
     *(torch.distributed.is_available, torch.amp.is_autocast_available),
 )(query)
+
+
+@functools.cache
+def _properties(index: int) -> types.SimpleNamespace:
+    found = torch.cuda.get_device_properties(index)
+    values = {name: getattr(found, name) for name in dir(found) if name[0] != "_"}
+    return types.SimpleNamespace(**{n: x for n, x in values.items() if checks.is_constant(x)})
+
+
+@lookaside(torch.cuda.get_device_properties)
+def _device_properties(host: CaptureHost, /, device: Any = None) -> Any:
+    """The code around a kernel sizes its grid by these. Guards can read a plain copy."""
+    device = host.concrete(device)
+    index = torch.device(device).index if type(device) in (str, torch.device) else device
+    if index is None:
+        index = host.reads.call(torch.cuda.current_device)
+    return host.reads.call(_properties, index) if type(index) is int else MISSING
+
+
+@lookaside(torch.cuda.device.__enter__)
+def _enter_cuda_device(host: CaptureHost, scope: Any, /) -> None:
+    """As around a launch. A negative index asks for no change."""
+    index = host.concrete(host.vm.getattr(scope, "idx"))
+    if index >= 0 and index != host.reads.call(torch.cuda.current_device):
+        raise Unsupported("another GPU is made the current one", "Do that outside the function")
+
+
+_answers(False, torch.cuda.device.__exit__)
 
 
 @lookaside_with_callee(

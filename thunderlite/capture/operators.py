@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.capture import hazards
+from thunderlite.capture import custom_operators, hazards
 from thunderlite.capture.modes import ModeTracker, State
 from thunderlite.capture.reads import Reads
 from thunderlite.capture.runtime_values import RuntimeValues
@@ -29,6 +29,7 @@ from thunderlite.ir import (
     trees,
 )
 from thunderlite.ops import layouts, metadata
+from thunderlite.ops.launches import is_launch
 from thunderlite.ops.metadata import TensorResult, to_ir
 from thunderlite.ops.operators import (
     bind_operator,
@@ -97,6 +98,7 @@ class OperatorRecorder(internals.DispatchMode):
         self._reads, self._tensors, self._values = reads, tensors, values
         self._segments, self._modes, self._in_try = segments, modes, in_try
         self._constant_operators: list[BoundSymbol] = []
+        self._backwards = custom_operators.Backwards()
         self.begin(None)
 
     def begin(self, source: SourceLine | None, differentiated: Sequence[Any] = ()) -> None:
@@ -141,13 +143,19 @@ class OperatorRecorder(internals.DispatchMode):
         ir_args, ir_kwargs = spec.unflatten(ir)
         statement = bind_operator(op, *ir_args, **ir_kwargs)
         self._guard_settings(statement)
+        is_custom = custom_operators.is_custom(op)
+        if is_custom and (real := self._if_untraceable(statement, flat)) is not None:
+            return self.run_for_real(real, flat)
         try:
             if torch.Tag.data_dependent_output in op.tags:
                 raise NotImplementedError
             results = metadata.results_of(op, ir, spec, self._values.from_ir)
         except Exception as error:
             cannot_run = statement.writes or Tag.VIEW in statement.tags
-            if not isinstance(error, internals.NO_METADATA_ERRORS):
+            if is_custom:
+                # It may have no fake implementation, and must not be tried out on examples.
+                cannot_run = custom_operators.returns_arguments(op)
+            elif not isinstance(error, internals.NO_METADATA_ERRORS):
                 if self._in_try() and Tag.RANDOM not in statement.tags:
                     # A handler must get the kernel's own error, whose type may be another.
                     with self._modes.as_caller():
@@ -169,6 +177,24 @@ class OperatorRecorder(internals.DispatchMode):
             statement = statement.tagged(Tag.MAY_RAISE, Tag.DONT_DCE)
         self._emit(statement, flat, is_constant)
         return results.spec.unflatten(made)
+
+    def _if_untraceable(self, statement: BoundSymbol, flat: list[Any]) -> BoundSymbol | None:
+        """What to run for real in place of a custom operator, if no trace can tell its work."""
+        op = statement.sym.fn
+        if custom_operators.returns_arguments(op):
+            return None
+        if (real := custom_operators.under_autocast(statement, self._state[1])) is not None:
+            return real
+        is_differentiated = self._state[0] and any(getattr(x, "requires_grad", 0) for x in flat)
+        return statement if is_differentiated and self._backwards.needs_real_tensors() else None
+
+    def record_launch(
+        self, statement: BoundSymbol, tensors: Sequence[TracedTensor], source: SourceLine | None
+    ) -> None:
+        """Only for a handler is it worth the copies that let the call start over if it fails."""
+        self.begin(source)
+        self._emit(statement.tagged(Tag.MAY_RAISE) if self._in_try() else statement, tensors, False)
+        self.flush()
 
     def _example(self, value: Any) -> Any:
         if not isinstance(value, TensorProxy):
@@ -219,7 +245,7 @@ class OperatorRecorder(internals.DispatchMode):
             assert Tag.VIEW in statement.tags
             self._for_autograd.update(statement.outputs)
             return
-        if statement.writes and hazards.may_overlap(statement, flat):
+        if statement.writes and not is_launch(statement) and hazards.may_overlap(statement, flat):
             statement = statement.tagged(Tag.MAY_RAISE)
         if Tag.MAY_RAISE in statement.tags and self._in_try():
             statement = statement.tagged(Tag.DONT_DCE)
@@ -352,7 +378,7 @@ class OperatorRecorder(internals.DispatchMode):
             return trace.replace(decorators=decorators).python_callable()()
 
     def run_for_real(self, statement: BoundSymbol, flat: list[Any]) -> Any:
-        """The results of a statement that writes nothing, with metadata as its kernel gives it."""
+        """The results of a statement that returns only new tensors, as its kernel gives them."""
         op: Any = statement.sym.fn
         if self._is_constant(statement, flat):
             leaves, spec = trees.flatten(self._fold(statement))

@@ -93,6 +93,7 @@ class Reads:
         self._apart: dict[type, int] = {}
         # Objects that make an attribute when it is first asked for, by the id of their dict.
         self._filled_on_use: dict[int, Any] = {}
+        self._withheld: dict[tuple[int, Any], str] = {}
 
     def first_time(self, *key: Any) -> bool:
         """True once for each key. Writing marks a key too, so our own writes get no guard."""
@@ -259,6 +260,8 @@ class Reads:
             self.shallow(mapping)
             return MISSING
         place = id(mapping), key_source
+        if place in self._withheld:
+            raise Unsupported(self._withheld[place])
         if place in self._done and place not in self._run_time:
             return MISSING
         if id(mapping) in self._filled_on_use and type(key) is str:
@@ -272,6 +275,10 @@ class Reads:
         how = value, name, template, source, key_source, MISSING
         # A key of another kind may be equal to one that is written under another name.
         return self.entry(mapping, key_source, lazily and type(key) in _PLAIN_KEYS, *how)
+
+    def withhold(self, mapping: Any, key: str, cause: str) -> None:
+        """The computation changes this entry, so from here on no guard can tell what it holds."""
+        self._withheld[id(mapping), key] = cause
 
     def wrote_key(self, mapping: Any, key: Any) -> None:
         if (key_source := self.source(key)) is not MISSING:

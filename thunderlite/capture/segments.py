@@ -37,6 +37,7 @@ from thunderlite.ir import (
     sizes,
     trees,
 )
+from thunderlite.ops.launches import is_launch
 from thunderlite.ops.operators import default_generator
 
 MAX_SEGMENTS = 512
@@ -244,7 +245,7 @@ class SegmentBuilder:
         """Take the statements that are better left to the next segment."""
         externals = self._tensors.externals
         callers = {e.memory for e in self._tensors.callers} & self.written
-        if not callers:
+        if not callers and not any(map(is_launch, self.statements)):
             return []
         inputs = (*self._carried, *self._inputs(self.statements, ()))
         trace = Trace(

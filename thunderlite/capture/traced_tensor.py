@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.capture.unsupported import Unsupported
+from thunderlite.capture.unsupported import NeedsMemory, Unsupported
 from thunderlite.ir import Proxy, TensorProxy
 from thunderlite.ops.metadata import to_ir
 
@@ -52,6 +52,18 @@ class Late:
         self.proxy = proxy
 
 
+class LaunchResult:
+    """Stands for what the launch of a Triton kernel returns."""
+
+    __slots__ = ("thunderlite_launcher",)
+
+    def __init__(self, launcher: Any) -> None:
+        self.thunderlite_launcher = launcher
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+
 class TracedTensor(torch.Tensor):
     """Has metadata and no values. The recorder's dispatch mode handles every operator on it."""
 
@@ -62,6 +74,10 @@ class TracedTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise Unsupported(f"C code that thunderlite can't follow runs {op}")
+
+    def data_ptr(self) -> int:
+        """Only code that is not interpreted gets here. It would launch a kernel on address 0."""
+        raise NeedsMemory("code that thunderlite can't follow takes the address of a tensor")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"TracedTensor({self.slot.proxy!r})"

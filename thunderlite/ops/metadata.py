@@ -14,7 +14,7 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.ir import NumberProxy, TensorMeta, TensorProxy, sizes, trees
 from thunderlite.ops import layouts
-from thunderlite.ops.operators import operator_symbol, out_of_place
+from thunderlite.ops.operators import named_arguments, operator_symbol, out_of_place
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # They work in place and return nothing. Fake tensors know only some of their overloads.
@@ -147,6 +147,26 @@ def _is_dynamic(leaf: Any) -> bool:
     return isinstance(leaf, NumberProxy) or sizes.is_symbolic(leaf)
 
 
+def _results_by_schema(op: Any, flat: list[Any], spec: Any) -> Results | None:
+    """An operator that returns nothing, or just what it writes to, needs no fake implementation."""
+    schema = internals.schema_of(op)
+    positions = named_arguments(op, *spec.unflatten(range(len(flat))))
+    written = {
+        frozenset(arg.alias_info.before_set): positions[arg.name]
+        for arg in schema.arguments
+        if arg.alias_info and arg.alias_info.is_write and str(arg.type) == "Tensor"
+    }
+    found: list[Any] = [
+        r.alias_info and written.get(frozenset(r.alias_info.before_set)) for r in schema.returns
+    ]
+    # An `out=` with no elements is there to be resized.
+    if any(at is None or flat[at].numel() == 0 for at in found):
+        return None
+    leaves = tuple(TensorResult(flat[at].meta, at, at) for at in found)
+    shape = tuple(found) if len(found) > 1 else next(iter(found), None)
+    return Results(leaves, trees.flatten(shape)[1])
+
+
 def _ask_fake_tensors(op: Any, flat: list[Any], spec: Any, from_ir: Any) -> Results:
     def fake(leaf: Any) -> Any:
         if not isinstance(leaf, TensorProxy):
@@ -166,6 +186,8 @@ def _ask_fake_tensors(op: Any, flat: list[Any], spec: Any, from_ir: Any) -> Resu
 
     if op.namespace == "aten" and op.__name__.startswith(_FUSED_OPTIMIZERS):
         return Results((), trees.flatten(None)[1])
+    if op.namespace != "aten" and (known := _results_by_schema(op, flat, spec)) is not None:
+        return known
     fakes = [fake(leaf) for leaf in flat]
     args, kwargs = spec.unflatten(fakes)
     with warnings.catch_warnings():

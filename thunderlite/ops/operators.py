@@ -11,6 +11,7 @@ import torch
 
 from thunderlite import torch_internals as internals
 from thunderlite.ir import BoundSymbol, Level, Symbol, Tag, TensorProxy, trees
+from thunderlite.ops.launches import is_launch
 
 aten = torch.ops.aten
 
@@ -93,6 +94,8 @@ def _undeclared_writes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 def versioned_writes(op: BoundSymbol) -> tuple[TensorProxy, ...]:
     """The writes that autograd sees. Of ATen's, those are to `self` in place, and to `out=`."""
     fn: Any = op.sym.fn
+    if is_launch(op):
+        return ()
     if not op.writes or op.is_composite or getattr(fn, "namespace", None) != "aten":
         return op.writes
     is_in_place = op.sym.name.endswith("_")
