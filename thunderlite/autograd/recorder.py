@@ -45,6 +45,10 @@ class StandIn(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise Untraceable(f"C code that thunderlite can't follow runs {op}")
 
+    def data_ptr(self) -> int:
+        # The inherited one gives 0, on which a kernel would be launched.
+        raise Untraceable("a backward can't be traced: it takes the address of a tensor")
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StandIn({self.proxy!r})"
 

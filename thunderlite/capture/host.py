@@ -22,6 +22,7 @@ from thunderlite.capture import (
     lookasides_python,
     lookasides_tensors,  # noqa: F401
     lookasides_torch,  # noqa: F401
+    lookasides_triton,
     numpy_calls,
     tensor_fields,
 )
@@ -66,7 +67,9 @@ class CaptureHost(Host):
         reads.stand_ins = self.values = values = RuntimeValues(reads, namer, self._keeps_changing)
         self.tensors = tensors = Tensors(reads, self.journal, values, namer)
         self.segments = SegmentBuilder(reads, tensors, values, self.modes, namer, runner, history)
-        operators = OperatorRecorder(reads, tensors, values, self.segments, self.modes, self.in_try)
+        self.operators = operators = OperatorRecorder(
+            reads, tensors, values, self.segments, self.modes, self.in_try
+        )
         self.calls = CallRecorder(
             reads, tensors, values, self.segments, operators, self.modes, self.current_line
         )
@@ -294,6 +297,8 @@ class CaptureHost(Host):
                 raise Unsupported(f"{describe(inner)} is under torch.compiler.disable")
             self.reads.pin(inner)
             return Redirect(inner, args, kwargs)
+        if kind is types.FunctionType:
+            return lookasides_triton.intercept(self, fn, args, kwargs)
         return MISSING
 
     def _call_torch(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

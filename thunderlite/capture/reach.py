@@ -73,6 +73,10 @@ class Reach:
             found = (ns[name] for ns in open_ones for name in self._names & ns.keys())
             pending = [value for value in found if id(value) not in self._objects]
 
+    @property
+    def objects(self) -> Iterable[Any]:
+        return self._objects.values()
+
     def _read_code(self, fn: types.FunctionType) -> None:
         self._namespaces[id(fn.__globals__)] = fn.__globals__
         for code in nested_codes(fn.__code__):
