@@ -19,6 +19,8 @@ from measure import gpu_time
 from memory_functions import SWEEP, TABLE, Case
 from memory_workers import COMPILERS, results
 
+from thunderlite.extend import get_executor
+
 Row = dict[str, Any]
 # Two results in bfloat16 that are both right differ by less than this.
 _MAX_ERROR = 2**-7
@@ -34,8 +36,10 @@ def bandwidth() -> float:
 def measure(
     table: Sequence[Case], sweep: Sequence[Case], cache: Path, log: Path
 ) -> dict[Case, Row]:
-    jobs = [(case, name) for case in reversed(table) for name in COMPILERS]
-    jobs += [(case, name) for case in sweep for name in COMPILERS if name != "eager"]
+    has_nvfuser = get_executor("nvfuser").why_unavailable() is None
+    names = [name for name in COMPILERS if has_nvfuser or name != "nvfuser"]
+    jobs = [(case, name) for case in reversed(table) for name in names]
+    jobs += [(case, name) for case in sweep for name in names if name not in ("eager", "nvfuser")]
     rows: dict[Case, Row] = {}
     with log.open("w", buffering=1) as lines:
         for count, result in enumerate(results(jobs, cache), 1):
@@ -44,8 +48,8 @@ def measure(
             row = rows.setdefault(case, {**about, "bytes": result.floor_bytes})
             row[name] = sum(seconds for _, seconds in result.launches)
             print(json.dumps(result._asdict() | {"case": about}), file=lines)
-            if name == "thunderlite":
-                row["error"] = result.error
+            if name in ("nvfuser", "thunderlite"):
+                row.setdefault("errors", {})[name] = result.error
             if sys.stderr.isatty():
                 print(f"Measured {count} of {len(jobs)}", end="\r", file=sys.stderr)
     return rows
@@ -56,7 +60,8 @@ def lead(row: Row) -> float:
 
 
 def print_table(rows: Sequence[Row], rate: float) -> None:
-    names = [name for name in ("eager", "inductor", "tuned", "thunderlite") if name in rows[0]]
+    columns = ("eager", "inductor", "tuned", "nvfuser", "thunderlite")
+    names = [name for name in columns if name in rows[0]]
     print(f"| Function | Shape | Floor | {' | '.join(names)} | Of the floor | Lead |")
     print("| --- " * (len(names) + 5) + "|")
     for row in rows:
@@ -94,7 +99,8 @@ def main() -> None:
 
         draw(found, options.out / "sweep.svg")
         print(f"The chart is {options.out / 'sweep.svg'}")
-    if wrong := [case for case, row in rows.items() if not row["error"] < _MAX_ERROR]:
+    errors = {(case, name): e for case, row in rows.items() for name, e in row["errors"].items()}
+    if wrong := [job for job, error in errors.items() if not error < _MAX_ERROR]:
         raise SystemExit(f"These differ from eager: {wrong}")
 
 

@@ -24,6 +24,7 @@ COMPILERS: dict[str, Callable[[Any], Any]] = {
         fn, fullgraph=True, dynamic=False, mode="max-autotune-no-cudagraphs"
     ),
     "inductor": lambda fn: torch.compile(fn, fullgraph=True, dynamic=False),
+    "nvfuser": lambda fn: thunderlite.jit(fn, executors=["nvfuser"], fullgraph=True),
     "thunderlite": lambda fn: thunderlite.jit(fn, fullgraph=True),
     "eager": lambda fn: fn,
 }

@@ -80,7 +80,7 @@ class _Writer:
 
     def results(self, nodes: Sequence[Node], outputs: Sequence[TensorProxy]) -> list[str]:
         names, seen = [], set()
-        for node, output in zip(nodes, outputs):
+        for node in nodes:
             source = self.name(node)
             if node.op == "input" or node in seen:
                 source = f"tensors.copied({source})"

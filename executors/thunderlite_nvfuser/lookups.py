@@ -34,8 +34,8 @@ def _picked(graph: Graph, x: View, dim: int, indices: View, depth: int) -> View:
         return views.elementwise(graph, x.node.op, args, x.node.dtype)
     every = views.common_order([x, indices])
     order = [d for d in every if indices.shape[d] > 1]
-    args = [views.stored(graph, x, every), views.stored(graph, indices, order)]
-    node = graph.node("gather", args, args[1].shape, x.node.dtype, every.index(dim))
+    source, picks = views.stored(graph, x, every), views.stored(graph, indices, order)
+    node = graph.node("gather", [source, picks], picks.shape, x.node.dtype, every.index(dim))
     return View.of(node, indices.shape, order)
 
 

@@ -86,7 +86,7 @@ def _fusions(wanted: Sequence[Node], writes: Sequence[Write], given: set[Node]) 
     outputs = [node for node in dict.fromkeys(wanted) if node.op != "input" and node not in given]
     roots = [*outputs, *(write.value for write in writes)]
     nodes: Any = ancestors(roots, given.__contains__)
-    neighbours: dict[Any, list[Node]] = {node: [] for node in nodes}
+    neighbours: dict[Any, list[Any]] = {node: [] for node in nodes}
     for node in nodes:
         for arg in () if node in given else node.args:
             if not (arg.is_generated or _is_one_number(arg, given)):

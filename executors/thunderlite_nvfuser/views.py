@@ -33,8 +33,9 @@ class View(NamedTuple):
         return View(self.node, tuple(shape), (None,) * (len(shape) - len(self.shape)) + self.axes)
 
     def permuted(self, dims: Sequence[int]) -> View:
-        shape, axes = (tuple(part[d] for d in dims) for part in (self.shape, self.axes))
-        return View(self.node, shape, axes)
+        return View(
+            self.node, tuple(self.shape[d] for d in dims), tuple(self.axes[d] for d in dims)
+        )
 
 
 def memory_order(tensor: TensorProxy) -> list[int]:

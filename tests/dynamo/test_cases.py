@@ -1,4 +1,4 @@
-"""The programs in `cases/` through the backend, which must get right all that Dynamo itself does."""
+"""The programs in `cases/` through the backend, which gets right all that Dynamo itself does."""
 
 import functools
 

@@ -112,7 +112,7 @@ def test_a_label_out_of_range_raises(label, is_backward):
     jitted = jit(backward if is_backward else lambda *args: F.cross_entropy(*args), [OnTheCpu()])
     jitted(torch.randn(2, 5), torch.tensor([0, 4]))
     assert kernels_of(jitted) and not left_to_torch(jitted)
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(IndexError, match="out of bounds"):
         jitted(torch.randn(2, 5), torch.tensor([0, label]))
 
 

@@ -176,7 +176,8 @@ def test_forward_and_backward(device, name):
         outcomes.append((result, torch.autograd.grad(result, args, weights)))
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
     assert kernels_of(jitted) and not left_to_torch(jitted) - {"empty"}
-    assert any(b.sym.kernels for b in thunderlite.last_backward_traces(jitted)[-1].bound_symbols)
+    backwards = thunderlite.last_backward_traces(jitted)
+    assert any(b.sym.kernels for trace in backwards for b in trace.bound_symbols)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -53,6 +53,7 @@ class _NeverRuns:
     """The `Runner` of a capture whose tensors hold nothing."""
 
     carried: Sequence[Any] = ()
+    options = Options(executors=())
 
     def finished(self, position: int) -> None:
         return None
@@ -127,7 +128,7 @@ def _try_to_capture(node: Node, attributes: graphs.Attributes) -> Failure | None
             if isinstance(outcome, Failure):
                 return outcome
             if grad_enabled:
-                Entry.compiled(outcome, Options(executors=()))
+                Entry.compiled(outcome, _NeverRuns.options)
     except NotCompiled as error:
         return error.failure
     except _NeedsValues:
