@@ -61,7 +61,8 @@ def _stages(nest: LoopNest, tile: int) -> int:
     loads = [n for n in nest.nodes if n.op == "load"]
     nbytes = 2 * tile * sum(n.dtype.itemsize for n in loads if nest.r in n.vars)
     in_place = not {n.data for n in loads}.isdisjoint(store.buffer for store in nest.stores)
-    is_plain = not in_place and all(n.op not in ("check", "within", "scatter") for n in nest.nodes)
+    in_loop = (n for n in nest.nodes if nest.folds or nest.r in n.vars or n.op == "scatter")
+    is_plain = not in_place and all(n.op not in ("check", "within", "scatter") for n in in_loop)
     return 3 if is_plain and 2 * nbytes <= card_of(nest.device).shared_bytes else 1
 
 
@@ -124,6 +125,8 @@ def _held_rows(nest: LoopNest, count: int, length: int, per_thread: int) -> Tili
         per_thread = 8
     threads = min(_power_of_two(ceil_div(length * 4, per_thread * 5)), 1024)
     threads = max(threads, min(_power_of_two(length) // 8, 4), 1)
+    if length <= 32 and count <= _enough_blocks(nest):
+        threads = _power_of_two(length)
     inner = min(threads * 8, _power_of_two(length))
     steps = ceil_div(length, inner)
     rows = max(32 // threads, 1)
@@ -196,7 +199,9 @@ def _folding(nest: LoopNest, length: int) -> Tiling:
     inner = min(256 * warps, _power_of_two(length))
     steps = ceil_div(length, inner)
     rows = max(512 // (inner * steps), 1)
-    return Tiling(rows, inner, warps, steps, stages=_stages(nest, rows * inner * steps))
+    # Short rows lose more on the way through shared memory than they gain by loading ahead.
+    stages = _stages(nest, inner * steps) if rows == 1 else 1
+    return Tiling(rows, inner, warps, steps, stages=stages)
 
 
 def choose_tiling(nest: LoopNest) -> Tiling:

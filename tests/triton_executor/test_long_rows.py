@@ -129,3 +129,12 @@ def test_split_column_sums(rows, width, device):
 
     g, x = torch.randint(-9, 9, (2, rows, width), device=device).float()
     check(fn, g, x.clone(), x[:, :1].clone(), kernels=2, exact=True)
+
+
+def test_squares_around_another_center_than_the_mean_keep_an_infinity(device):
+    def fn(x):
+        return (x - x.mean(1, keepdim=True).clamp(-1, 1)).square().sum(1)
+
+    x = torch.randn(2, 50000, device=device)
+    x[0, 7] = torch.inf
+    check(fn, x)

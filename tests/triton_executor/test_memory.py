@@ -131,3 +131,42 @@ def test_an_index_that_is_gathered_from_one_element(device):
 
     table, one = torch.arange(9.0, device=device), torch.tensor([4], device=device)
     check(fn, table, one, torch.zeros(5, dtype=torch.int64, device=device), exact=True)
+
+
+def test_a_short_reduction_that_is_written_reads_old_values(device):
+    def elsewhere(x, y):
+        sums = x.sum(1)
+        total = sums.sum()
+        x.zero_()
+        y.copy_(sums)
+        return total
+
+    def into_itself(x, y):
+        sums = x.sum(1)
+        x[:, 0] = sums.flip(0)
+        return sums.amax()
+
+    for fn in (elsewhere, into_itself):
+        check(fn, torch.randn(3000, 4, device=device), torch.randn(3000, device=device))
+
+
+def test_results_of_a_split_reduction_read_old_values(device):
+    def fn(x, a, b):
+        sums = x.sum(1)
+        y = x * sums[:, None] + a[:, None]
+        a.add_(b + sums)
+        b.add_(sums)
+        return y
+
+    x, a, b = (torch.randint(-3, 4, shape, device=device) for shape in ((2, 50000), (2,), (2,)))
+    check(fn, x, a, b, exact=True)
+
+
+def test_a_chain_of_transposing_reshapes_is_cut(device):
+    def fn(x):
+        for _ in range(20):
+            x = x.reshape(6, 35).t().reshape(10, 21).t().reshape(210)
+        return x + 1
+
+    kernels = check(fn, torch.randn(210, device=device), exact=True)
+    assert all(kernel.get_kernel_source().count("//") < 200 for kernel in kernels)

@@ -90,6 +90,12 @@ class Index:
         return (*inner, *self.terms)
 
     @cached_property
+    def inner_digits(self) -> int:
+        """How many digits are inside others. Each reshape of a transposed tensor can double that."""
+        bases = (atom.base for atom in self.terms if isinstance(atom, Digit))
+        return sum(isinstance(atom, Digit) for base in bases for atom in base.atoms)
+
+    @cached_property
     def nodes(self) -> tuple[Any, ...]:
         """The values that it depends on."""
         return tuple(a.node for a in self.atoms if isinstance(a, Indirect))

@@ -43,6 +43,8 @@ _COSTS = {
     **{"rsqrt": 3, "quick_exp": 3, "div": 8, "sqrt": 8},
 }
 LIBRARY_COST = 12
+# A division, a remainder, a product and a sum.
+_NODES_PER_DIGIT = 4
 # The elementwise prim of each reduction.
 COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
@@ -83,7 +85,8 @@ class Node:
             gone = "r" if op == "reduce" else "x"
             self.vars = frozenset(var for var in self.vars if var.name != gone)
         # These count a shared operand once for each use, so they also bound what inlining makes.
-        self.size: int = min(1 + sum(x.size for x in self.operands), 1 << 30)
+        own_size = 1 if index is None else 1 + _NODES_PER_DIGIT * index.inner_digits
+        self.size: int = min(own_size + sum(x.size for x in self.operands), 1 << 30)
         self.cost: int = min(own_cost(self) + sum(x.cost for x in self.operands), 1 << 30)
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Set
 
 from thunderlite.fusion import loops
 from thunderlite.fusion.index import Index
@@ -64,10 +65,14 @@ def _nested(stages: list[LoopNest]) -> set[Buffer]:
     return leading - repeated
 
 
-def with_nested_reductions(stages: list[LoopNest]) -> list[LoopNest]:
+def with_nested_reductions(stages: list[LoopNest], overwritten: Set[Buffer]) -> list[LoopNest]:
+    """`overwritten` are the inputs whose memory the last stages write to."""
     if not any(map(_is_short, stages)):
         return stages
     nested, short, result = _nested(stages), dict[Buffer, LoopNest](), []
+
+    writes = (stage for stage in stages if stage.stores[0].buffer in overwritten)
+    read_late = {buffer for stage in writes for buffer in stage.buffers}
 
     def inline(n: Node) -> Node:
         return _spelled_out(short[n.data], n) if n.op == "load" and n.data in short else n
@@ -76,7 +81,8 @@ def with_nested_reductions(stages: list[LoopNest]) -> list[LoopNest]:
         buffer = stage.stores[0].buffer
         if not short.keys().isdisjoint(stage.buffers):
             stage = stage.rewritten(inline)
-        if buffer in nested and _is_short(stage):
+        would_read_new = buffer in read_late and not overwritten.isdisjoint(stage.buffers)
+        if buffer in nested and _is_short(stage) and not would_read_new:
             short[buffer] = stage
         else:
             result.append(stage)

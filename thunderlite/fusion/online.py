@@ -51,6 +51,13 @@ def _recentered(deviation: Node, total: Node, count: Node, center: Node) -> Node
     return node("where", total.dtype, node("lt", torch.bool, zero, count), moved, zero)
 
 
+def _is_mean(x: Node, total: Node, count: Node) -> bool:
+    """Around any other center, an infinity gives infinity where Welford's method gives NaN."""
+    while x.op == "convert" and x.dtype.is_floating_point:
+        (x,) = x.args
+    return x is _op("div", total, count)
+
+
 def _in_one_pass(r: Var, n: Node) -> Node:
     if n.op != "reduce" or n.data != "sum" or not n.dtype.is_floating_point:
         return n
@@ -63,7 +70,9 @@ def _in_one_pass(r: Var, n: Node) -> Node:
     if r in shift.vars or first not in loops.walk([shift]):
         return n
     if is_square:
-        return _recentered(_reduce("deviation", v), first, loops.number(r.size, n.dtype), shift)
+        count = loops.number(r.size, n.dtype)
+        is_variance = _is_mean(shift, first, count)
+        return _recentered(_reduce("deviation", v), first, count, shift) if is_variance else n
     return _rescaled(_reduce("exp_sum", v), first, shift)
 
 

@@ -225,7 +225,8 @@ def schedule(region: Trace) -> Plan:
     built = Stages(region)
     needed = {*built.outputs.values(), *built.written}
     lasting = {*needed, *built.inputs.values()}
-    stages = with_folds(with_nested_reductions(_live(built.nests, set(needed))))
+    stages = with_nested_reductions(_live(built.nests, set(needed)), built.overwritten)
+    stages = with_folds(stages)
     scheduler = _Scheduler(built.storages)
     for stage in stages:
         scheduler.add(stage)

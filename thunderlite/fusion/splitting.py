@@ -104,9 +104,10 @@ class _Splitter:
         of_rows = nest.row_stores
         results = [store for store in nest.stores if store not in of_rows]
         with_last, trailing = (of_rows, []) if nest.passes == last else ([], of_rows)
-        # What the trailing kernel reads can be overwritten only after it.
+        # What the trailing kernel reads can be overwritten only after it. The results wait together,
+        # since one may read what another overwrites.
         read = {n.data for n in loops.loads_in(store.value for store in trailing)}
-        held_back = [store for store in results if store.buffer in read]
+        held_back = results if any(store.buffer in read for store in results) else []
         for depth in range(1, last + 1):
             self.partials = {}
             mine = [n for n in reductions if nest.depths[n] == depth]
@@ -115,8 +116,8 @@ class _Splitter:
             self.add(nest.r, [*first, *(with_last if depth == last else ())], self.finished)
             kept = {n: self.scratch(self.x.size, n.dtype) for n in mine}
             second = [Store(buffer, Index.of(self.x), n) for n, buffer in kept.items()]
-            if depth == last:
-                second += (store for store in results if store not in held_back)
+            if depth == last and not held_back:
+                second += results
             self.add(self.r, second, self.finished | whole)
             self.finished |= {n: loops.load(b, Index.of(self.x)) for n, b in kept.items()}
         self.add(nest.r, trailing, self.finished)

@@ -83,6 +83,8 @@ class Stages:
             t: Buffer(t.name, t.meta) for t in region.outputs if isinstance(t, TensorProxy)
         }
         self.written: list[Buffer] = []
+        # Those, and the inputs that may overlap them.
+        self.overwritten: set[Buffer] = set()
         aliases = Aliases(region)
         # Buffers with equal entries may overlap.
         self.storages = {buffer: aliases.storage(t) for t, buffer in self.inputs.items()}
@@ -306,13 +308,12 @@ class Stages:
         """All that is written is computed before the first write, so each read sees old values."""
         self.written = [self._bases[destination] for destination, _ in self._copies]
         storages = {self.storages[buffer] for buffer in self.written}
+        self.overwritten = {b for b, storage in self.storages.items() if storage in storages}
         ready = []
         for destination, source in self._copies:
             target = self._tensors[destination].value
             if target.index is not None:
-                if any(
-                    self.storages.get(n.data) in storages for n in loops.loads_in([source.value])
-                ):
+                if any(n.data in self.overwritten for n in loops.loads_in([source.value])):
                     source = self._stored(source, destination.meta, target.index)
                 ready.append((Store(target.data, target.index, source.value), destination, source))
         for store, destination, source in ready:
