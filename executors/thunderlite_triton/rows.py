@@ -172,7 +172,7 @@ class FoldPrinter(HeldPrinter):
         in_loop = [Segment(s.r, s.mask, values=dict(s.values)) for s in segments]
         # Triton loads only whole blocks ahead of time, so a row would wait for its statistics.
         statistics = [n for n in self.nest.nodes if n.op == "load" and n.vars == {self.x}]
-        ahead = {n: self.fresh("ahead") for n in statistics if not n.operands}
+        ahead = {n: self.fresh("ahead") for n in statistics if self.is_plain(n)}
         self.load_ahead(ahead, "p * XBLOCK")
         with self.within(f"for xstart in {expressions.loop(bounds, self.tiling.stages)}"):
             self.open_x(self.x_limit())
@@ -188,6 +188,11 @@ class FoldPrinter(HeldPrinter):
                     self.names[n] = self.assign("t", total)
                 self.store(self.nest.folds)
         return self.parts
+
+    def is_plain(self, load: Node) -> bool:
+        """Whether its address follows from `x` alone. Uniform digits are taken of `xstart`."""
+        assert load.index is not None
+        return not load.operands and not any(map(self.is_uniform, load.index.atoms))
 
     def load_ahead(self, loads: Mapping[Node, str], start: str) -> None:
         names, masks = self.names, self.masks

@@ -211,5 +211,9 @@ def choose_tiling(nest: LoopNest) -> Tiling:
     length = max(sizes.hint(nest.r.size), 1)
     if nest.folds:
         return _folding(nest, length)
+    if not nest.reduces and len(nest.row_stores) < len(nest.stores):
+        # What is stored once for a row needs one block that has the whole row.
+        inner = min(_power_of_two(length), 1024)
+        return Tiling(min(1024 // inner, _power_of_two(count)), inner, 4, 0)
     may_hold = type(nest.r.size) is int and nest.part is None and not online.has_online_sums(nest)
     return (_columns if coalescing.reduces_columns(nest) else _rows)(nest, count, length, may_hold)

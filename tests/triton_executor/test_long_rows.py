@@ -138,3 +138,24 @@ def test_squares_around_another_center_than_the_mean_keep_an_infinity(device):
     x = torch.randn(2, 50000, device=device)
     x[0, 7] = torch.inf
     check(fn, x)
+
+
+def test_a_fold_with_a_scale_for_each_sample(device):
+    def fn(x, scale):
+        y = x * scale
+        return y.sum(-1), y.sum((0, 1))
+
+    x, scale = (torch.randint(-9, 10, s, device=device).float() for s in ((9, 16, 64), (9, 1, 1)))
+    assert "acc" in check(fn, x, scale, exact=True)[0].get_kernel_source()
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_reduction_that_a_constant_makes_needless(device, dim):
+    def fn(x, a):
+        mask = torch.ones(3, dtype=torch.bool, device=x.device)
+        return mask, torch.where(mask, a, x.sum(dim))
+
+    x, a = torch.randn(3000, 3, device=device), torch.randn(3, device=device)
+    x = x.t().contiguous() if dim else x
+    check(fn, x, a, exact=True)
+    check(lambda x, a: (*fn(x, a), x * 2, a.add_(1)), x, a, exact=True)

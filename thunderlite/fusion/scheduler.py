@@ -217,7 +217,10 @@ def _kernel(group: _Group, stages: list[LoopNest], needed: set[Buffer]) -> LoopN
         if store.buffer.whole in needed:
             stores.append(Store(store.buffer, store.index, value))
     origins = dict.fromkeys(name for i in sorted(group.stores) for name in stages[i].origins)
-    return LoopNest(group.x, group.r, tuple(stores), tuple(origins))
+    kernel = LoopNest(group.x, group.r, tuple(stores), tuple(origins))
+    # A constant from one stage can make the reduction of another needless.
+    has_rows = kernel.reduces or kernel.row_stores
+    return kernel if has_rows else LoopNest(group.x, None, kernel.stores, kernel.origins)
 
 
 def schedule(region: Trace) -> Plan:
