@@ -54,14 +54,22 @@ def _does_work(op):
     return is_operator and (not tensors or any(t.numel() != 0 for t in tensors))
 
 
-def count(jitted):
-    """How often each operator ran in the last call, by family, name and whether it was fused."""
+def _is_on(op, device):
+    tensors = [t for t in (*op.outputs, *op.inputs) if isinstance(t, TensorProxy)]
+    return device is None or any(t.device.type == device for t in tensors)
+
+
+def count(jitted, device=None):
+    """How often each operator ran in the last call, by family, name and whether it was fused.
+
+    With a `device`, the work that a program leaves on another one is not counted.
+    """
     return collections.Counter(
         (family_of(op), op.sym.name, bsym.sym.level is Level.FUSION)
         for trace in executed_traces(jitted)
         for bsym in trace.bound_symbols
         for op in bsym.operators()
-        if _does_work(op)
+        if _does_work(op) and _is_on(op, device)
     )
 
 

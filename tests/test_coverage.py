@@ -27,7 +27,7 @@ def training_step(name, device):
         inputs["labels"] = inputs["input_ids"]
     jitted = jit(model.to(device).train(), executors=[coverage.Unlaunched()])
     loss_of(jitted(**inputs)).backward()
-    return coverage.count(jitted)
+    return coverage.count(jitted, device)
 
 
 def test_kernels_run_95_percent_and_the_docs_list_the_rest(device):

@@ -30,6 +30,8 @@ _ON_BOOLS = {
 }
 # In C++ these may be assumed not to overflow, but eager's wrap around.
 _WRAPPING = ("add", "sub", "mul", "neg", "abs", "bitwise_left_shift")
+# C++ reads these as the negatives of numbers of a wider type.
+_LEAST = (-(1 << 31), -(1 << 63))
 # nvFuser can simplify these away, and then returns one tensor for two.
 _MOVES = ("convert", "permute", "reshape", "slice", "select", "unsqueeze", "cat")
 
@@ -103,7 +105,7 @@ class _Writer:
         is_alone = all(source.op == "constant" for source in sources[first:])
         for i, source in enumerate(sources):
             needs_tensor = op == "copysign" or i < first or (is_alone and i == first)
-            if source.op == "constant" and (needs_tensor or source.detail == -(1 << 63)):
+            if source.op == "constant" and (needs_tensor or source.detail in _LEAST):
                 args[i] = self.full(line.shape, args[i], source.dtype)
         if op == "convert":
             return self.convert(args[0], dtype, line.dtype)

@@ -19,8 +19,8 @@ Shape = tuple[int, ...]
 
 ELEMENTWISE = frozenset({"convert", *(name for name, prim in PRIMS.items() if prim.elementwise)})
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin"})
-# PyTorch runs these between fusions, since nvFuser doesn't check indices.
-LOOKUPS = frozenset({"gather", "checked"})
+# PyTorch runs these between fusions. nvFuser doesn't check indices.
+LOOKUPS = frozenset({"gather", "checked", "viewed"})
 
 
 class Window(NamedTuple):
@@ -45,6 +45,7 @@ class Node:
     unsqueeze   with a new dimension of size 1 at `detail`, for `cat`
     permute, reshape, slice, select, cat, gather
     checked     its argument, which must lie in `range(detail)`
+    viewed      its argument, which a fusion of its own has stored, in the shape `detail`
     """
 
     op: str

@@ -2,10 +2,14 @@
 
 nvFuser's own random numbers depend on how a kernel is scheduled, so a backward could not draw its
 forward's mask again. These are the same in every kernel, and the same as Triton's.
+
+They get a fusion of their own, since nvFuser takes minutes to schedule ten rounds beside a reduction.
+It is flat and takes the stream as a number, so it is compiled once for each number of elements.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -17,13 +21,27 @@ from thunderlite_nvfuser.views import View
 _WORD = (1 << 32) - 1
 
 
+def _apply(graph: Graph, op: str, *operands: View | int) -> View:
+    shape = next(x.shape for x in operands if isinstance(x, View))
+    args = [
+        x if isinstance(x, View) else View.of(graph.constant(x, torch.int64), shape, [])
+        for x in operands
+    ]
+    return views.elementwise(graph, op, args, torch.bool if op == "eq" else torch.int64)
+
+
 def random_bits(graph: Graph, seed: View, stream: int, shape: Shape) -> View:
-    def apply(op: str, *operands: View | int) -> View:
-        args = [
-            x if isinstance(x, View) else View.of(graph.constant(x, torch.int64), shape, [])
-            for x in operands
-        ]
-        return views.elementwise(graph, op, args, torch.bool if op == "eq" else torch.int64)
+    words = _words(graph, seed, stream, math.prod(shape))
+    words = views.elementwise(graph, "convert", [words], torch.int32)
+    order = [d for d, size in enumerate(shape) if size > 1]
+    sizes = tuple(shape[d] for d in order)
+    stored = View.of(graph.node("viewed", [words.node], sizes, detail=sizes), shape, order)
+    wide = views.elementwise(graph, "convert", [stored], torch.int64)
+    return _apply(graph, "bitwise_and", wide, _WORD)
+
+
+def _words(graph: Graph, seed: View, stream: int, count: int) -> View:
+    apply, shape = functools.partial(_apply, graph), (count,)
 
     def low(x: View) -> View:
         return apply("bitwise_and", x, _WORD)
@@ -37,14 +55,12 @@ def random_bits(graph: Graph, seed: View, stream: int, shape: Shape) -> View:
         return apply("add", high(less), x), low(less)
 
     zero = element = View.of(graph.constant(0, torch.int64), shape, [])
-    for dim, size in enumerate(shape):
-        if size > 1:
-            along = View.of(graph.node("iota", (), [size], torch.int64), shape, [dim])
-            along = apply("mul", along, math.prod(shape[dim + 1 :]))
-            element = along if element is zero else apply("add", element, along)
+    if count > 1:
+        element = View.of(graph.node("iota", (), shape, torch.int64), shape, [0])
     group = apply("bitwise_right_shift", element, 2)
-    a, b = (group, zero) if math.prod(shape) <= 1 << 34 else (low(group), high(group))
-    c, d = apply("add", zero, stream), zero
+    a, b = (group, zero) if count <= 1 << 34 else (low(group), high(group))
+    number = graph.node("number", (), (), torch.int64, stream)
+    c, d = View.of(graph.node("full", [number], ()), shape, []), zero
     # Broadcast once, the seed is one operand of the kernel and not twenty.
     order = element.order
     seed = View.of(views.stored(graph, seed.expanded(shape), order), shape, order)

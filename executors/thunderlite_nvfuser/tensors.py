@@ -71,6 +71,10 @@ def gather(x: Tensor, indices: Tensor, dim: int) -> Tensor:
     return x.detach().gather(dim, places).view(indices.shape).contiguous().data
 
 
+def viewed(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x.view(shape).data
+
+
 def checked(indices: Tensor, size: int) -> Tensor:
     """`indices`, with eager's error if one is not in `range(size)`."""
     return gather(prims.iota(size, indices.device), indices.reshape(-1), 0).view(indices.shape).data

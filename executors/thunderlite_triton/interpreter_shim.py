@@ -103,6 +103,16 @@ def _mended_binary(original: Callable[..., Any]) -> Callable[..., Any]:
     return binary
 
 
+def _mended_atomic(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter reads a broadcast operand as if it were dense."""
+
+    def atomic(self: Any, op: Any, *args: Any) -> Any:
+        dense = (interpreter.TensorHandle(np.ascontiguousarray(x.data), x.dtype) for x in args[:3])
+        return original(self, op, *dense, *args[3:])
+
+    return atomic
+
+
 def _fma(self: Any, a: Any, b: Any, c: Any) -> Any:
     """The interpreter rounds the product."""
     exact = a.data.astype(np.longdouble) * b.data + c.data
@@ -130,6 +140,7 @@ def _mended() -> Iterator[None]:
         (kind, "cast_impl", _mended_cast(kind.cast_impl)),
         (kind, "binary_op", _mended_binary(kind.binary_op)),
         (kind, "create_assert", _assert),
+        (kind, "create_atomic_rmw", _mended_atomic(kind.create_atomic_rmw)),
         (kind, "create_fma", _fma),
         (tl, "philox", _philox),
         (interpreter.ReduceOps, "apply_impl", _mended_reduce(interpreter.ReduceOps.apply_impl)),

@@ -34,7 +34,7 @@ def writes_through_views(x, w):
 
 
 def fills_a_buffer(x, w):
-    out = torch.zeros(3, 4, 4, device=x.device)
+    out = torch.zeros(3, 4, 4, dtype=x.dtype, device=x.device)
     for i in range(3):
         out[i] = (x * i).sin() @ w
     return out

@@ -69,8 +69,12 @@ def test_the_work_of_scheduling_grows_linearly(monkeypatch):
             steps.append(None)
         return x
 
-    visits, before = [], scheduler._Scheduler.before
-    monkeypatch.setattr(scheduler._Scheduler, "before", lambda *a: visits.append(0) or before(*a))
+    def counting(method):
+        return lambda *args: visits.append(0) or method(*args)
+
+    visits, owner = [], scheduler._Scheduler
+    for name in ("before", "after"):
+        monkeypatch.setattr(owner, name, counting(getattr(owner, name)))
     counts = []
     for length in (50, 500):  # noqa: B007
         steps, visits[:] = [], []

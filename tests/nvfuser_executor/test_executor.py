@@ -88,6 +88,14 @@ def test_random_numbers_are_tritons(device):
     assert kernels_of(jitted) and left_to_torch(jitted) == {"draw_seeds"}
 
 
+def test_draws_of_one_size_share_a_kernel_of_their_own(device):
+    jitted = jit(lambda x: (torch.rand_like(x).sum(), torch.rand_like(x.t().contiguous()).amax()))
+    jitted(torch.ones(6, 5, device=device))
+    ops = [{line.op for line in kernel._listing.lines} for kernel in kernels_of(jitted)]
+    (philox,) = (names for names in ops if "bitwise_xor" in names)
+    assert philox.isdisjoint({"sum", "amax"})
+
+
 def test_dropout_into_a_norm_trains_with_one_mask(device):
     def fn(x):
         dropped = torch.native_dropout(x * 2, 0.25, True)[0]

@@ -195,3 +195,11 @@ def test_indices_of_replacing_scatters_are_checked(fn, bad):
         for run in (fn, jitted):
             with pytest.raises((IndexError, RuntimeError)):
                 run(x, torch.tensor([0, index]))
+
+
+def test_adding_one_value_to_one_place_many_times(device):
+    def fn(x, i, values):
+        return x.scatter_add(0, i.expand_as(x), values.expand_as(x))
+
+    x, i = torch.zeros(2, 393, device=device), torch.zeros(1, 1, dtype=torch.long, device=device)
+    check(fn, x, i, torch.tensor([[1.0], [2.0]], device=device), exact=True)

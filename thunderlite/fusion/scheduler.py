@@ -44,8 +44,9 @@ class _Group:
         # The buffers that only a later kernel can read, since no one index says where it writes.
         self.scattered = {s.buffer.whole for s in stores.values() if s.scatters or s.buffer.base}
         self.totals = sum(s.value.op == "fold" for s in stores.values())
-        # The positions of the stages that must run before it.
+        # The positions of the stages that must run before it, and of those that must run after it.
         self.needs: set[int] = set()
+        self.users: set[int] = set()
 
     def _by_storage(self, accesses: Iterable[tuple[Buffer, Any]]) -> Accesses:
         found: Accesses = {}
@@ -143,6 +144,8 @@ class _Scheduler:
             self._writers.setdefault(store.buffer.base, []).append(position)
         for storage in group.reads:
             self._readers.setdefault(storage, []).append(position)
+        for need in group.needs:
+            self.group_of[need].users.add(position)
         tried = set()
         for other in [*sorted(group.needs, reverse=True), *sorted(siblings, reverse=True)]:
             pair = self.group_of[position], self.group_of[other]
@@ -154,17 +157,21 @@ class _Scheduler:
         found = dict.fromkeys(self.group_of[i] for i in sorted(group.needs))
         return [other for other in found if other is not group]
 
+    def after(self, group: _Group) -> set[_Group]:
+        return {self.group_of[i] for i in group.users} - {group}
+
     def _is_between(self, first: _Group, last: _Group) -> bool:
-        """Whether some other group needs `first` and is needed by `last`."""
-        stack = [group for group in self.before(last) if group is not first]
-        seen = set(stack)
+        """Whether some other group needs `first` and is needed by `last`.
+
+        Both are recent as a rule, so few groups follow them, while all others may precede them.
+        """
+        seen = self.after(first) - {last}
+        stack = list(seen)
         while stack:
-            for group in self.before(stack.pop()):
-                if group is first:
-                    return True
-                if group not in seen:
-                    seen.add(group)
-                    stack.append(group)
+            if last in (following := self.after(stack.pop())):
+                return True
+            stack += following - seen
+            seen |= following
         return False
 
     def _try_to_join(self, new: _Group, old: _Group) -> None:
@@ -180,6 +187,7 @@ class _Scheduler:
             return
         host.absorb(placed)
         host.needs |= guest.needs
+        host.users |= guest.users
         for position in guest.stores:
             self.group_of[position] = host
 
