@@ -27,12 +27,13 @@ def banded(monkeypatch):
 
 @pytest.mark.parametrize("rows, width", [(128, 7), (129, 33), (131, 6), (1030, 5)])
 def test_each_element_counts_once(rows, width, device, banded):
-    def fn(x, of_row, of_column):
+    def fn(x, of_column):
+        of_row = torch.arange(rows, device=x.device)[:, None] % 7
         y = x * of_row + of_column
         return y, y.sum(0), y.argmax(0), y - y.amin(0), (x * 0 + of_row).sum(0)
 
     x = torch.randint(-9, 9, (rows, width), device=device).float()
-    check(fn, x, x[:, :1].clone(), x[0].clone(), exact=True)
+    check(fn, x, x[0].clone(), exact=True)
 
 
 @pytest.mark.parametrize("rows", [256, 257, 263])
@@ -58,3 +59,8 @@ def test_a_large_matrix_moves_in_wide_accesses():
     assert [(n.x.size, n.r.size) for n in first.members] == [(8 * 4097, 2047), (4097, 4)]
     (ptx,) = compiler.ptx_of(sources(lambda x: (x.cos(), x.sum(0)), x)[:1])
     assert re.search(WIDE_LOAD, ptx) and "st.global.v4" in ptx
+
+
+def test_a_value_for_each_row_is_not_loaded_for_each_element():
+    kernels = kernels_of(lambda x, y: (x * y).sum(0), empty(16380, 4097), empty(16380, 1))
+    assert kernels[0].x.size == 4097

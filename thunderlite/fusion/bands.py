@@ -37,6 +37,9 @@ def bands_of(nest: LoopNest) -> Bands | None:
     height = unit // math.gcd(unit, width)
     if height == 1 or rows < _MIN_BANDS * height:
         return None
+    # What belongs to a row would be loaded for each element, since a block may span two rows.
+    if any(index.vars == {nest.r} for _, index in nest.accesses):
+        return None
     dense = Index.of(nest.r) * width + Index.of(nest.x)
     whole = [index for _, index in nest.accesses if len(index.vars) == 2]
     if 2 * sum(coalescing.is_multiple(i + dense * -1, unit) for i in whole) <= len(whole):
