@@ -54,15 +54,9 @@ class Elementwise(FusionExecutor):
         def run(*inputs):
             results = [inputs[0].new_empty(y.shape) for y in region.output]
             kernel[(blocks,)](*(x.contiguous() for x in inputs), *results)
-            return tuple(map(with_strides, results, region.output))
+            return results
 
         return run
-
-
-def with_strides(tensor, proxy):
-    if tensor.stride() == proxy.strides:
-        return tensor
-    return tensor.new_empty_strided(proxy.shape, proxy.strides).copy_(tensor)
 
 
 def define(source):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch._library import custom_ops
@@ -17,6 +18,7 @@ from torch.optim.optimizer import _get_value
 from torch.utils import _device, _python_dispatch, checkpoint
 
 _C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
 
 TensorBase = _C.TensorBase
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
@@ -266,6 +268,38 @@ def is_dynamo_bookkeeping(fn: Any) -> bool:
     """Once `torch.compile` has run, it notes each new module, for its own use during a compile."""
     module = fn.__globals__.get("__name__")
     return module == "torch._dynamo.mutation_guard" and fn.__qualname__ == "GenerationTracker.tag"
+
+
+def hidden_from_dynamo(fn: F) -> F:
+    """Dynamo breaks its graph at a call of `fn`, and compiles no frame that runs within it."""
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(fn.__code__, strategy)
+    vars(fn)["_torchdynamo_disable"] = True
+    return fn
+
+
+def without_compiled_autograd() -> contextlib.AbstractContextManager[Any]:
+    """It would take over a backward on any thread, and wait for the compile that asked for it."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    is_on = getattr(module, "compiled_autograd_enabled", False)
+    return module._disable() if module and is_on else contextlib.nullcontext()
+
+
+def transforms_of_backend(wrapper: Any) -> Any:
+    """Those that a wrapper of `torch.compile` has been given for our backend."""
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or ()))
+    backend = getattr(cells["self"].cell_contents, "callback", None) if "self" in cells else None
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
+    options = getattr(backend, "kwargs", {}).get("options") or {}
+    own = getattr(getattr(backend, "compiler_fn", None), "jit_options", {})
+    return options.get("transforms", own.get("transforms"))
+
+
+def is_operators_node(node: Any) -> bool:
+    """Whether it is the autograd node that `torch.library` gives an operator."""
+    return type(node).__name__.startswith("GeneratedBackwardFor_")
 
 
 def compiled_function_behind(fn: Any) -> Any:

@@ -3,7 +3,7 @@
 nvFuser's own random numbers depend on how a kernel is scheduled, so a backward could not draw its
 forward's mask again. These are the same in every kernel, and the same as Triton's.
 
-They get a fusion of their own, since nvFuser takes minutes to schedule ten rounds beside a reduction.
+They get a fusion of their own, since nvFuser takes minutes to schedule them beside a reduction.
 It is flat and takes the stream as a number, so it is compiled once for each number of elements.
 """
 

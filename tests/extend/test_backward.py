@@ -1,5 +1,7 @@
 """A replaced call has eager's gradients, from the operator's backward or without one."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -203,7 +205,9 @@ def test_in_place(has_backward, device):
         return F.silu(h + 1, inplace=True) * x
 
     executor = Counting(F.silu, backward=backward if has_backward else None)
-    check_gradients(fn, leaves(3, device=device), [executor, "triton"])
+    warning = pytest.warns(thunderlite.FallbackWarning, match="'my_op'.*in place.*no backward")
+    with contextlib.nullcontext() if has_backward else warning:
+        check_gradients(fn, leaves(3, device=device), [executor, "triton"])
     assert executor.calls == executor.backward_calls == 2 * has_backward
 
 
@@ -312,3 +316,26 @@ def test_a_wrong_gradient_is_refused(backward, message):
     jitted = jit(Norm(), executors=[Counting(Norm.forward, fused_norm, backward)])
     with pytest.raises(RuntimeError, match=f"The backward of 'my_op'.*{message}"):
         jitted(*leaves((2, 4))).sum().backward()
+
+
+def test_gradients_for_the_tensors_alone_are_refused():
+    def backward(grad, x, shape, weight, bias, eps):
+        return grad, grad.sum(0), grad.sum(0)
+
+    jitted = jit(torch.nn.LayerNorm(4), executors=[Counting(F.layer_norm, backward=backward)])
+    with pytest.raises(RuntimeError, match=r"argument 1, which is no tensor.*put None"):
+        jitted(*leaves((2, 4))).sum().backward()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_backward_that_differs_from_eagers_always_gives_the_gradient(create_graph):
+    executor, (x,) = Counting(torch.round, backward=lambda grad, x: grad), leaves(3)
+    total = jit(lambda x: x.round() * 2, executors=[executor])(x).sum()
+    assert torch.autograd.grad(total, x, create_graph=create_graph)[0].tolist() == [2, 2, 2]
+
+
+def test_a_call_that_cannot_take_a_gradient_whole_stays_and_says_why():
+    executor, norm = Counting(F.batch_norm), torch.nn.BatchNorm1d(4)
+    with pytest.warns(thunderlite.FallbackWarning, match="not used.*writes to another tensor"):
+        check_gradients(norm, leaves((3, 4)), [executor])
+    assert executor.calls == 0

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import thunderlite
 from tests.extend.checking import Counting, executors_of
 from tests.support import assert_same, check, jit
+from thunderlite.extend import FusionExecutor
 
 
 @pytest.mark.parametrize(
@@ -148,3 +149,23 @@ def test_a_checker_may_ask_what_it_would_ask_a_tensor():
         executor = Counting(F.gelu, checker=lambda x, seen=seen: seen.append(facts(x)))
         check(F.gelu, x, executors=[executor])
         assert seen[0] == facts(x)
+
+
+class Sines(FusionExecutor):
+    def __init__(self, fn):
+        super().__init__("sines")
+        self.fn = fn
+
+    def can_fuse(self, bsym):
+        return bsym.sym.fn is torch.ops.aten.sin.default
+
+    def compile(self, region):
+        return self.fn
+
+
+def test_the_results_of_a_fusion_executor_are_checked():
+    x = torch.randn(5, 3).t()
+    jitted = jit(torch.sin, executors=[Sines(lambda x: [x.contiguous().sin()])])
+    assert jitted(x).stride() == x.stride() and jitted(x).equal(x.contiguous().sin())
+    with pytest.raises(RuntimeError, match="executor 'sines' returned Tensor"):
+        jit(torch.sin, executors=[Sines(torch.sin)])(x[:1])

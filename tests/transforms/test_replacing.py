@@ -340,3 +340,33 @@ def test_a_part_that_is_used_elsewhere_stays_and_matches_do_not_overlap():
 def test_a_checker_chooses_among_matches():
     transform = Before(replace_pattern, swish, torch.cos, checker=lambda x: x.ndim == 1)
     same_as(lambda x: swish(x)[0].cos(), lambda x: swish(swish(x)[0]), transform, leaf(2, 3))
+
+
+def test_running_statistics_take_no_gradient():
+    edit = Before(lambda trace: replace_symbol(trace, F.batch_norm, F.batch_norm))
+    ours, theirs, x = torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4), torch.randn(3, 4)
+    assert_same(jit(ours, transforms=[edit])(x), theirs(x))
+    assert_same(ours.running_var, theirs.running_var)
+
+
+def test_a_custom_operator_brings_its_backward():
+    @torch.library.custom_op("replacing::passing", mutates_args=())
+    def passing(x: torch.Tensor) -> torch.Tensor:
+        return x.round()
+
+    passing.register_fake(torch.empty_like)
+    passing.register_autograd(lambda ctx, grad: grad * 3)
+    edit = Before(lambda trace: replace_symbol(trace, torch.sin, lambda x: passing(x)))
+    x = torch.randn(4, requires_grad=True)
+    (y := jit(lambda x: x.sin(), transforms=[edit])(x)).sum().backward()
+    assert_same((y.detach(), x.grad), (x.detach().round(), torch.full((4,), 3.0)))
+
+
+def test_a_tensor_whose_gradient_is_asked_for_stays_in_the_way():
+    def fn(x):
+        gate = x.sigmoid()
+        return torch.autograd.grad((x * gate).sum(), gate)[0]
+
+    edit = Before(lambda trace: replace_pattern(trace, lambda x: x * x.sigmoid(), F.silu))
+    x = torch.randn(4, requires_grad=True)
+    assert_same(jit(fn, transforms=[edit])(x), fn(x))

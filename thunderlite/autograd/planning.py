@@ -83,6 +83,7 @@ def _statements(trace: Trace) -> list[BoundSymbol]:
     if doubtful:
         flow = Flow(trace.inputs, opening(doubtful))
         doubtful = {call for call in doubtful if any(map(flow.carries_gradient, call.inputs))}
+        replaced.warn_of_opened(b for b in trace.bound_symbols if b in doubtful)
     return opening(doubtful)
 
 

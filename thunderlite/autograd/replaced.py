@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from thunderlite.autograd.cotangents import in_order_of, usual_meta
 from thunderlite.autograd.recorder import Recorder, in_trace
+from thunderlite.errors import FallbackWarning
 from thunderlite.ir import BoundSymbol, Proxy, Tag, TensorProxy
 from thunderlite.ops.replacements import (
     Replacement,
@@ -37,6 +39,26 @@ def can_differentiate(call: BoundSymbol) -> bool:
     if written_inputs(call):
         return _has_backward(call) and is_simple_write(call)
     return _has_backward(call) or Tag.RANDOM not in call.tags
+
+
+def warn_of_opened(calls: Iterable[BoundSymbol]) -> None:
+    """These take a gradient, and can't as a whole."""
+    for call in {c.sym.name: c for c in calls if isinstance(c.sym, Replacement)}.values():
+        if returns_view_of_input(call):
+            cause = "returns a view of an argument"
+        elif not written_inputs(call):
+            cause = "draws random numbers, and the operator has no backward"
+        elif is_simple_write(call):
+            cause = "writes in place, and the operator has no backward"
+        else:
+            cause = "writes to another tensor than its result"
+        where = f" at {call.source.filename}:{call.source.line}" if call.source else ""
+        warnings.warn(
+            f"The operator {call.sym.name!r} of the executor {call.executor!r} is not used for the "
+            f"call{where}, since that takes a gradient and {cause}.",
+            FallbackWarning,
+            stacklevel=2,
+        )
 
 
 def is_one_step(call: BoundSymbol) -> bool:

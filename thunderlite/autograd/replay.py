@@ -307,7 +307,11 @@ class Replay:
     ) -> tuple[list[BoundSymbol], tuple[Any, ...]]:
         recorder = Recorder(self._numbers, Namer(), self._running_source)
         count = len(self._saved)
-        with self._recording(recorder), torch.autograd.set_detect_anomaly(False):
+        with (
+            internals.without_compiled_autograd(),
+            self._recording(recorder),
+            torch.autograd.set_detect_anomaly(False),
+        ):
             grads = torch.autograd.grad(
                 [self._tensors[p] for p in roots],
                 list(self._leaves.values()),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import linecache
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import CodeType
 
 import torch
@@ -16,6 +16,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TRITON = os.path.join(os.sep, "triton", "runtime", "")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
+_originals: dict[str, Mapping[int, SourceLine]] = {}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,6 +29,16 @@ def is_library_frame(code: CodeType) -> bool:
     return _is_library(code.co_filename)
 
 
+def stands_for(code: CodeType, lines: Mapping[int, SourceLine]) -> None:
+    """Note which lines of the user's some generated code was made from."""
+    _originals[code.co_filename] = lines
+
+
+def source_at(code: CodeType, line: int) -> SourceLine:
+    original = _originals.get(code.co_filename, {}).get(line)
+    return original or SourceLine(code.co_filename, line, code.co_name)
+
+
 def users_line(stack: Sequence[tuple[CodeType, int]]) -> SourceLine | None:
     """The innermost line that is not a library's, or else the innermost."""
     if not stack:
@@ -35,7 +46,7 @@ def users_line(stack: Sequence[tuple[CodeType, int]]) -> SourceLine | None:
     code, line = next(
         (entry for entry in reversed(stack) if not is_library_frame(entry[0])), stack[-1]
     )
-    return SourceLine(code.co_filename, line, code.co_name)
+    return source_at(code, line)
 
 
 def quoted(source: SourceLine | None) -> str:

@@ -29,7 +29,7 @@ from thunderlite.capture import (
 from thunderlite.capture.calls import CallRecorder, ForeignArgument
 from thunderlite.capture.classes import is_python_class, mro_of, namespace_of
 from thunderlite.capture.containers import ContainerCalls
-from thunderlite.capture.frames import is_library_frame
+from thunderlite.capture.frames import is_library_frame, source_at
 from thunderlite.capture.gradients import Gradients
 from thunderlite.capture.history import History, Place
 from thunderlite.capture.journal import Journal
@@ -91,9 +91,7 @@ class CaptureHost(Host):
         frames = self.vm.frames
         frame = next((f for f in reversed(frames) if not is_library_frame(f.code)), None)
         frame = frame or (frames[-1] if frames else None)
-        if frame is None:
-            return None
-        return SourceLine(frame.code.co_filename, frame.line, frame.code.co_name)
+        return None if frame is None else source_at(frame.code, frame.line)
 
     def in_try(self) -> bool:
         def may_swallow(exit: Any) -> bool:
@@ -295,6 +293,11 @@ class CaptureHost(Host):
                 is_torchs and type(inner) is types.FunctionType
             ):
                 raise Unsupported(f"{describe(inner)} is under torch.compiler.disable")
+            if kind is types.FunctionType and internals.transforms_of_backend(fn):
+                raise Unsupported(
+                    f"{describe(inner)} is under a torch.compile that has transforms",
+                    "Give them to jit instead",
+                )
             self.reads.pin(inner)
             return Redirect(inner, args, kwargs)
         if kind is types.FunctionType:

@@ -22,12 +22,12 @@ from thunderlite.capture.unsupported import Interrupted, Unsupported
 from thunderlite.extend import OperatorExecutor
 from thunderlite.extend.claiming import CALL, Claimer
 from thunderlite.extend.failures import describe
-from thunderlite.extend.signatures import Adapted
 from thunderlite.extend.sites import Operator
 from thunderlite.interpreter import MISSING
 from thunderlite.ir import BoundSymbol, Opaque, Tag, TensorProxy, trees
 from thunderlite.ops.operators import default_generator
 from thunderlite.ops.replacements import is_simple_write, written_inputs
+from thunderlite.ops.signatures import Adapted
 
 if TYPE_CHECKING:
     from thunderlite.capture.host import CaptureHost

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunderlite.extend import FusionExecutor, Launch
+from thunderlite.extend import CompiledRegion, FusionExecutor, Launch
 from thunderlite.ir import BoundSymbol, TensorMeta, TensorProxy, Trace, sizes
 
 IsCounted = Callable[[torch.device], bool]
@@ -49,5 +49,5 @@ class Planner(FusionExecutor):
         tensors = (t for t in (*bsym.outputs, *bsym.inputs) if isinstance(t, TensorProxy))
         return all(self._is_counted(t.device) for t in tensors) and self._fuser.would_fuse(bsym)
 
-    def compile(self, region: Trace) -> PlannedRegion:
-        return PlannedRegion(region, self._fuser.launches(region))
+    def compile(self, region: Trace) -> CompiledRegion:
+        return CompiledRegion(PlannedRegion(region, self._fuser.launches(region)))

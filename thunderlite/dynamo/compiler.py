@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,13 @@ from torch.fx import GraphModule
 
 from thunderlite.api import jit
 from thunderlite.dynamo import modes
-from thunderlite.dynamo import torch_internals as internals
 from thunderlite.dynamo.splitting import Splitter
 from thunderlite.dynamo.support import SplitReason
+from thunderlite.errors import FallbackWarning
+from thunderlite.extend import OperatorExecutor
+from thunderlite.extend.registry import resolve_executors
+from thunderlite.torch_internals import hidden_from_dynamo
+from thunderlite.transforms.base import MODULE_HOOK, names_of
 
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -43,7 +48,16 @@ def _checked(options: Mapping[str, Any]) -> Callable[[GraphModule], Any]:
     known = list(inspect.signature(jit).parameters)[1:]
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"thunderlite has no option {unknown[0]!r}. It has {', '.join(known)}")
-    return jit(**options)  # type: ignore[no-any-return]
+    decorator: Callable[[GraphModule], Any] = jit(**options)
+    if names := names_of(options.get("transforms", ()), MODULE_HOOK):
+        raise TypeError(
+            f"{names} changes modules, and Dynamo's graphs have none. Use thunderlite.jit for it."
+        )
+    executors = resolve_executors(options.get("executors") or ())
+    for op in (o for e in executors if isinstance(e, OperatorExecutor) for o in e.python_operators):
+        message = f"The operator {op} is not used, since Dynamo's graphs show no Python functions."
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+    return decorator
 
 
 def _hide_from_dynamo() -> None:
@@ -53,10 +67,10 @@ def _hide_from_dynamo() -> None:
     """
     for function in torch.autograd.Function.__subclasses__():
         if function.__module__.startswith("thunderlite.") and "backward" in vars(function):
-            internals.hide_from_dynamo(function.backward)
+            hidden_from_dynamo(function.backward)
     if (interpreter := sys.modules.get("triton.runtime.interpreter")) is not None:
-        internals.hide_from_dynamo(interpreter.InterpretedFunction.run)
-        internals.hide_from_dynamo(sys.modules["triton.runtime.autotuner"].Autotuner.run)
+        hidden_from_dynamo(interpreter.InterpretedFunction.run)
+        hidden_from_dynamo(sys.modules["triton.runtime.autotuner"].Autotuner.run)
 
 
 class ThunderliteCompiler:
@@ -67,7 +81,7 @@ class ThunderliteCompiler:
 
     def __init__(self, **jit_options: Any) -> None:
         _checked(jit_options)
-        self._options = jit_options
+        self.jit_options = jit_options
         self.subgraph_infos: list[SubgraphInfo] = []
         _hide_from_dynamo()
 
@@ -83,7 +97,7 @@ class ThunderliteCompiler:
         if (implied := _MODES.get(mode or "default")) is None:
             raise ValueError(f"thunderlite has no mode {mode!r}. It has {', '.join(_MODES)}")
         _hide_from_dynamo()
-        splitter = Splitter(_checked({**implied, **self._options, **(options or {})}))
+        splitter = Splitter(_checked({**implied, **self.jit_options, **(options or {})}))
         split = splitter.split(graph_module, example_inputs)
         info = SubgraphInfo(graph_module, split, splitter.parts, splitter.reasons)
         self.subgraph_infos.append(info)

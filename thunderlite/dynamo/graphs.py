@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import operator
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from thunderlite.capture import frames
 from thunderlite.dynamo import torch_internals as internals
+from thunderlite.ir import SourceLine
 
 Attributes = dict[str, Any]
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 
 def opened(module: GraphModule) -> tuple[Graph, Attributes]:
@@ -27,7 +34,22 @@ def closed(graph: Graph, attributes: Attributes) -> GraphModule:
     for inner in module.modules():
         if isinstance(inner, GraphModule):
             type(inner).__call__ = torch.nn.Module.__call__  # type: ignore[method-assign]
+            _note_sources(inner)
     return module
+
+
+def source_of(node: Node) -> SourceLine | None:
+    stack = [SourceLine(f, int(n), name) for f, n, name in _FRAME.findall(node.stack_trace or "")]
+    users = [line for line in stack if not line.filename.startswith(_TORCH)]
+    return next(reversed(users or stack), None)
+
+
+def _note_sources(module: GraphModule) -> None:
+    """So traces and messages name the user's lines. FX prints each node as `name = ...`."""
+    sources = {node.name: source_of(node) for node in module.graph.nodes}
+    names = (re.split("[ :]", line.strip())[0] for line in module.code.split("\n"))
+    lines = {at: source for at, name in enumerate(names, 1) if (source := sources.get(name))}
+    frames.stands_for(module.forward.__code__, lines)
 
 
 def _names(nodes: Iterable[Node]) -> list[str]:

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from thunderlite.dynamo import graphs, higher_order, modes
 from thunderlite.dynamo import torch_internals as internals
-from thunderlite.dynamo.support import SplitReason, Support, reason_for
+from thunderlite.dynamo.support import SplitReason, Support
 from thunderlite.ir import trees
 
 
@@ -135,7 +135,7 @@ class Splitter:
                 outside.add(node)
             elif node in body.refusals:
                 outside.add(node)
-                reasons.append(reason_for(node, body.refusals[node]))
+                reasons.append(SplitReason(node.name, body.refusals[node], graphs.source_of(node)))
         outside |= modes.open_autocast(calls, outside)
         runs = [list(run) for out, run in itertools.groupby(calls, outside.__contains__) if not out]
         runs = [run for run in runs if any(map(_does_tensor_work, run))]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -20,8 +18,6 @@ from thunderlite.pipeline import Options
 from thunderlite.runtime.dispatcher import capture_lock
 from thunderlite.runtime.entries import Entry, NotCompiled
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 _SYMBOLIC = {torch.SymInt: 2, torch.SymFloat: 1.0, torch.SymBool: True}
 _UNKNOWN: Any = object()
 
@@ -37,12 +33,6 @@ class SplitReason:
 
     def __str__(self) -> str:
         return f"{self.node_name}: {self.info}\n{frames.quoted(self.source)}".rstrip()
-
-
-def reason_for(node: Node, info: str) -> SplitReason:
-    stack = [SourceLine(f, int(n), name) for f, n, name in _FRAME.findall(node.stack_trace or "")]
-    users = [line for line in stack if not line.filename.startswith(_TORCH)]
-    return SplitReason(node.name, info, next(reversed(users or stack), None))
 
 
 class _NeedsValues(Exception):

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
@@ -62,9 +59,3 @@ def triton_launch(node: Node) -> tuple[Any, dict[str, Any]]:
     given: Any = node.kwargs
     kernel = kernel_side_table.get_kernel(given["kernel_idx"])
     return kernel, kernel_side_table.get_constant_args(given["constant_args_idx"])
-
-
-def hide_from_dynamo(fn: Callable[..., Any]) -> None:
-    """Dynamo then compiles neither a frame of `fn` nor any frame that it calls."""
-    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-    eval_frame.set_code_exec_strategy(fn.__code__, strategy)

@@ -31,39 +31,6 @@ for _name in _USES.split():
     setattr(_Unknown, f"__{_name}__", _refuse)
 
 
-class _Tensor(TensorProxy):
-    """A proxy that also answers the questions that a tensor would."""
-
-    __slots__ = ()
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.device.type == "cuda"
-
-    @property
-    def is_cpu(self) -> bool:
-        return self.device.type == "cpu"
-
-    def dim(self) -> int:
-        return self.ndim
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def stride(self, dim: int | None = None) -> Any:
-        return self.strides if dim is None else self.strides[dim]
-
-    def element_size(self) -> int:
-        return self.dtype.itemsize
-
-    def is_floating_point(self) -> bool:
-        return self.dtype.is_floating_point
-
-    def is_contiguous(self) -> bool:
-        steps = zip(self.shape, self.strides, sizes.contiguous_strides(self.shape))
-        return 0 in self.shape or all(n == 1 or a == b for n, a, b in steps)
-
-
 def masked(value: Any) -> Any:
     """A value of a trace as a checker gets it."""
     if isinstance(value, NumberProxy) or sizes.is_symbolic(value):
@@ -71,7 +38,7 @@ def masked(value: Any) -> Any:
     if isinstance(value, TensorProxy):
         shape, strides = (tuple(map(masked, part)) for part in (value.shape, value.strides))
         meta = value.meta._replace(shape=shape, strides=strides)
-        return _Tensor(value.name, meta, value.requires_grad, value.is_parameter)
+        return TensorProxy(value.name, meta, value.requires_grad, value.is_parameter)
     return value
 
 

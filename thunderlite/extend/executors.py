@@ -68,7 +68,8 @@ class FusionExecutor(Executor, abc.ABC):
         """Compile a trace of symbols that `can_fuse` accepted. Its output is a tuple of tensors.
 
         - All its tensors are on one device, and no output is an input or a view. Each output must
-          be a new tensor with the strides of its proxy.
+          be a new tensor with the strides of its proxy. A plain function's results are checked,
+          and copied if need be. Those of a `CompiledRegion` are trusted, which saves that time.
         - It writes in place only to its inputs, or views of them, and at most once to each storage.
           Nothing in it reads a storage after writing to it, so every read must see the values from
           before the call. `region.shared_inputs` lists the inputs that may overlap.

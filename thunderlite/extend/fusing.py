@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from thunderlite.extend.claiming import Claimer
-from thunderlite.extend.executors import CompiledRegion, FusionExecutor
+from thunderlite.extend.executors import CompiledRegion, FusionExecutor, Kernel
+from thunderlite.extend.failures import quoted
 from thunderlite.extend.registry import TORCH
-from thunderlite.extend.results import laid_out
+from thunderlite.extend.results import Conformer, Due, Mismatch, laid_out
 from thunderlite.fusion.regions import Region, partition
 from thunderlite.ir import (
     BoundSymbol,
@@ -26,16 +28,35 @@ from thunderlite.transforms.canonical import structure_of
 _LAID_OUT = Symbol("laid_out", laid_out)
 
 
-def _start(fuser: FusionExecutor, region: Trace) -> CompiledRegion:
+def _start(fuser: FusionExecutor, region: Trace) -> tuple[CompiledRegion, Callable[..., Any]]:
+    """What it compiled, and the function for a trace to call."""
     compiled = fuser.compile(region)
-    compiled = compiled if isinstance(compiled, CompiledRegion) else CompiledRegion(compiled)
-    if not callable(compiled.fn):
-        raise TypeError(f"compile returned {type(compiled.fn).__name__}, where a function is due")
-    return compiled
+    if not callable(fn := compiled.fn if isinstance(compiled, CompiledRegion) else compiled):
+        raise TypeError(f"compile returned {type(fn).__name__}, where a function is due")
+    if isinstance(compiled, CompiledRegion):
+        return compiled, fn
+    return CompiledRegion(fn), _Checked(fn, fuser.name, region)
 
 
-def _symbol(fuser: FusionExecutor, region: Trace, compiled: CompiledRegion) -> Symbol:
-    fn, kernels = compiled
+class _Checked:
+    """Holds the results of a region's function to what the trace relies on."""
+
+    def __init__(self, fn: Callable[..., Any], executor: str, region: Trace) -> None:
+        self._fn, self._executor = fn, executor
+        self._due = tuple(Due(p.meta) for p in region.output)
+        self._formal = [p.meta if isinstance(p, TensorProxy) else None for p in region.inputs]
+        self._source = region.bound_symbols[-1].source
+
+    def __call__(self, *inputs: Any) -> Any:
+        results = self._fn(*inputs)
+        try:
+            return self._due and Conformer(inputs, self._formal, ()).conform(results, self._due)
+        except Mismatch as mismatch:
+            text = f"A region of the executor {self._executor!r} {mismatch}."
+            raise RuntimeError(f"{text}\n{quoted([self._source])}".rstrip()) from None
+
+
+def _symbol(fuser: FusionExecutor, region: Trace, fn: Any, kernels: Sequence[Kernel]) -> Symbol:
     names = dict.fromkeys(
         b.sym.name.strip("_") for b in region.bound_symbols if Tag.VIEW not in b.tags
     )
@@ -50,17 +71,17 @@ def _compile(regions: Mapping[Hashable, Region], claimer: Claimer) -> None:
         fuser, last = claimer.fusers[executor], region.bound_symbols[-1]
         claimer.fuser_failed(fuser, "failed to compile a region", error, last.source)
 
-    started: dict[Hashable, CompiledRegion] = {}
+    started: dict[Hashable, tuple[CompiledRegion, Any]] = {}
     for key, (executor, region) in regions.items():
         try:
             started[key] = _start(claimer.fusers[executor], region)
         except Exception as error:
             failed(executor, region, error)
-    for key, compiled in started.items():
+    for key, (compiled, fn) in started.items():
         executor, region = regions[key]
         try:
             claimer.fusers[executor].wait_for(compiled)
-            claimer.compiled[key] = _symbol(claimer.fusers[executor], region, compiled)
+            claimer.compiled[key] = _symbol(claimer.fusers[executor], region, fn, compiled.kernels)
         except Exception as error:
             failed(executor, region, error)
 

@@ -1,7 +1,7 @@
 """The function that a backward trace calls for a replacement.
 
-It asks the operator's own backward. What that leaves out, or can't give because the backward is
-itself differentiated or batched, comes from running the replaced call again under autograd.
+It asks the operator's own backward. What that leaves out comes from running the replaced call again
+under autograd. So do batched gradients, and the derivatives of gradients.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.extend.modules import STATE, with_state
 from thunderlite.extend.results import Conformer, Mismatch, check_tensor, laid_out
-from thunderlite.extend.signatures import parameters_of, signature_of
 from thunderlite.extend.sites import Site, guarded_call
 from thunderlite.ir import (
     BoundSymbol,
@@ -35,6 +34,7 @@ from thunderlite.ir import (
 from thunderlite.ops.layouts import in_order
 from thunderlite.ops.operators import default_generator
 from thunderlite.ops.replacements import Replacement, tensor_results, written_inputs
+from thunderlite.ops.signatures import parameters_of, signature_of
 
 _RESULT = "result"
 Path = tuple[Any, ...]
@@ -139,10 +139,14 @@ class _Backward:
         is_plain = all(g is None or internals.has_plain_memory(g) for g in grads)
         found: dict[Proxy, Any] = {}
         try:
-            if self._backward and is_plain and not torch.is_grad_enabled():
-                found = self._own(grads, args, kwargs, results, values, flat)
-            if missing := [p for p in self._wanted if p not in found]:
-                found.update(zip(missing, self._replaced(missing, grads, values, flat, spec)))
+            if self._backward and is_plain:
+                with torch.no_grad():
+                    found = self._own(grads, args, kwargs, results, values, flat)
+            # A kernel's result has no history, so the replaced call lends it one.
+            is_recorded = torch.is_grad_enabled()
+            if missing := [p for p in self._wanted if is_recorded or p not in found]:
+                for p, grad in zip(missing, self._replaced(missing, grads, values, flat, spec)):
+                    found[p] = _WithValues.apply(grad, found[p]) if p in found else grad
         except Mismatch as mismatch:
             raise self._site.error(f"The backward of {self._operator} {mismatch}") from None
         except Exception as error:
@@ -186,6 +190,7 @@ class _Backward:
             args = self._like_result(grads), *args[self._operator.bound :]
             returned = guarded_call(self._backward, args, kwargs, given)
         returned = returned if isinstance(returned, tuple | list) else (returned,)
+        self._check_positions(returned)
         for path, names in self._names.items():
             if isinstance(named := _find(returned, path), dict) and named.keys() - names:
                 unknown = sorted(named.keys() - names)
@@ -199,6 +204,16 @@ class _Backward:
                 total = functools.reduce(torch.add, fitted)
                 found[proxy] = conformer.new(total, self._layouts[proxy])
         return found
+
+    def _check_positions(self, returned: Sequence[Any]) -> None:
+        """Gradients for the tensors alone would land on the wrong ones."""
+        holders = {path[0] for paths in self._places.values() for path in paths}
+        strays = [at for at, grad in enumerate(returned) if grad is not None and at not in holders]
+        if strays and len(returned) <= max(holders, default=-1):
+            raise Mismatch(
+                f"returned a gradient for argument {strays[0]}, which is no tensor, and none for "
+                f"argument {max(holders)}. Each parameter has a place: put None for the others"
+            )
 
     def _cloner(self, values: Mapping[Proxy, Any]) -> Any:
         written = {id(values[p]) for p in self._written}
@@ -255,6 +270,18 @@ class _Backward:
             return [in_order(g, self._layouts[p].memory_order()) for g, p in zip(found, wanted)]
         conformer = Conformer([*flat, *grads], (), ())
         return [conformer.new(g, self._layouts[p]) for g, p in zip(found, wanted)]
+
+
+class _WithValues(torch.autograd.Function):
+    """The values of its second argument, with the history of its first."""
+
+    @staticmethod
+    def forward(ctx: Any, history: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return grad, None
 
 
 def _own_node(value: Any, is_wanted: bool, keeps_history: bool) -> Any:

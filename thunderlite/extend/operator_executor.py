@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,31 +11,7 @@ from thunderlite.extend.executors import Executor
 from thunderlite.extend.sites import Operator
 from thunderlite.ir import BoundSymbol, Level, Symbol
 from thunderlite.ops import torch_calls
-
-
-def _spellings(bsym: BoundSymbol) -> Iterator[tuple[Any, BoundSymbol]]:
-    """The functions that a statement is a call of, each with whatever holds its arguments."""
-    fn, name = bsym.sym.fn, bsym.sym.name
-    yield fn, bsym
-    yield getattr(fn, "overloadpacket", None), bsym
-    if bsym.sym.level is not Level.CALL or not torch_calls.is_torch_call(fn):
-        return
-    if bsym.sym.template is not None and getattr(torch.Tensor, name, fn) is not fn:
-        # `x += y` is `x.add_(y)`.
-        yield getattr(torch.Tensor, name), bsym
-    if type(fn) is types.BuiltinFunctionType and all(op.sym.name != name for op in bsym.subsymbols):
-        # An operator such as `aten.linear` is made of others, and never dispatched itself.
-        packet: Any = getattr(torch.ops.aten, name, None)
-        if hasattr(packet, "overloads"):
-            yield packet, bsym
-            if set(packet.overloads()) - {"out"} == {"default"} and "out" not in bsym.kwargs:
-                yield packet.default, bsym
-    # `F.relu` and its like only pass their arguments on to the `torch` function of that name.
-    if len(bsym.subsymbols) == 1:
-        (op,) = bsym.subsymbols
-        if bsym.sym.path == f"torch.nn.functional.{op.sym.name}":
-            inner = getattr(torch, op.sym.name, None)
-            yield None if inner is fn else inner, op
+from thunderlite.ops.spellings import spellings
 
 
 class OperatorExecutor(Executor):
@@ -95,6 +70,6 @@ class OperatorExecutor(Executor):
 
     def candidates(self, bsym: BoundSymbol) -> Iterator[tuple[Operator, BoundSymbol]]:
         """The operators for a statement, each with whatever holds the arguments that it takes."""
-        for key, call in _spellings(bsym) if self._of_torch else ():
+        for key, call in spellings(bsym) if self._of_torch else ():
             for operator in self._of_torch.get(key, ()):
                 yield operator, call

@@ -91,7 +91,7 @@ class Index:
 
     @cached_property
     def inner_digits(self) -> int:
-        """How many digits are inside others. Each reshape of a transposed tensor can double that."""
+        """How many digits are inside others. A reshape of a transposed tensor can double that."""
         bases = (atom.base for atom in self.terms if isinstance(atom, Digit))
         return sum(isinstance(atom, Digit) for base in bases for atom in base.atoms)
 

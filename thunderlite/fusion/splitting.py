@@ -104,7 +104,7 @@ class _Splitter:
         of_rows = nest.row_stores
         results = [store for store in nest.stores if store not in of_rows]
         with_last, trailing = (of_rows, []) if nest.passes == last else ([], of_rows)
-        # What the trailing kernel reads can be overwritten only after it. The results wait together,
+        # What the trailing kernel reads can be overwritten only after it. Results wait together,
         # since one may read what another overwrites.
         read = {n.data for n in loops.loads_in(store.value for store in trailing)}
         held_back = results if any(store.buffer in read for store in results) else []

@@ -6,7 +6,7 @@ import keyword
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -133,6 +133,35 @@ class TensorProxy(Proxy):
 
     def describe(self) -> str:
         return f"{short_dtype(self.dtype)}[{', '.join(map(sizes.to_python, self.shape))}]"
+
+    # Users' checkers ask these as they would ask a tensor.
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self.strides if dim is None else self.strides[dim]
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, sizes.contiguous_strides(self.shape))
+        return 0 in self.shape or all(n == 1 or a == b for n, a, b in steps)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -12,6 +12,7 @@ from thunderlite.capture.lookasides import lookaside
 from thunderlite.interpreter import MISSING, Redirect
 from thunderlite.pipeline import Options
 from thunderlite.runtime.parts import DispatcherWithParts
+from thunderlite.torch_internals import hidden_from_dynamo
 
 _SLOTS = ("_dispatcher", "_original")
 _OWN = frozenset(
@@ -30,6 +31,7 @@ class JittedFunction:
         object.__setattr__(self, "_original", fn)
         object.__setattr__(self, "_dispatcher", dispatcher)
 
+    @hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn, dispatcher = _get_own(self, "_original"), _get_own(self, "_dispatcher")
         return dispatcher(fn, args, kwargs, functools.partial(dispatcher.in_parts, fn))
@@ -38,6 +40,7 @@ class JittedFunction:
     def __wrapped__(self) -> Any:
         return self._original
 
+    @hidden_from_dynamo
     def __getattribute__(self, name: str) -> Any:
         return _get_own(self, name) if name in _OWN else getattr(_get_own(self, "_original"), name)
 

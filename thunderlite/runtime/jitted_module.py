@@ -12,7 +12,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from thunderlite.runtime.module_copies import structural_copy
 from thunderlite.runtime.parts import DispatcherWithParts
 from thunderlite.runtime.state_dicts import Applied
 from thunderlite.runtime.twin_classes import Twin, real_class, twin_class
+from thunderlite.torch_internals import hidden_from_dynamo
 from thunderlite.transforms.base import (
     MODULE_HOOK,
     MODULE_HOOKS,
@@ -51,6 +52,12 @@ class _Forward(JittedFunction):
 
     __slots__ = ()
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`torch.compile` of the module needs `inspect` to find the file of its `forward`."""
+        return FunctionType if type(self._original) is FunctionType else _Forward
+
+    @hidden_from_dynamo
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         method, dispatcher = MethodType(self._original, _original_of(module)), self._dispatcher
         return dispatcher(method, args, kwargs, functools.partial(dispatcher.in_parts, method))
@@ -62,11 +69,13 @@ class JittedModule(Twin):
     # The transforms that have hooks for modules.
     _thunderlite_applied: tuple[Applied, ...]
 
+    @hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = _get_own(self, "_thunderlite_original")
         dispatcher = _get_own(self, "_thunderlite_dispatcher")
         return dispatcher(module, args, kwargs, functools.partial(dispatcher.in_parts, module))
 
+    @hidden_from_dynamo
     def __getattribute__(self, name: str) -> Any:
         if name in _OWN:
             return _get_own(self, name)

@@ -75,7 +75,9 @@ class _Replacer:
         # These hold the statements so far that a match may take in.
         self._calls: dict[Proxy, BoundSymbol] = {}
         self._operators: dict[Proxy, BoundSymbol] = {}
-        self._marked = {p for s in self._statements if s.sym in marks.ALL for p in s.inputs}
+        # Hooks and `autograd.grad` need the gradient to pass through these very tensors.
+        watching = (s for s in self._statements if s.sym in marks.ALL or type(s.output) is Proxy)
+        self._marked = {p for s in watching for p in s.inputs}
         self._writes = [self._splicer.aliases.written_by(s) for s in self._statements]
 
     def run(self, replacement: Callable[..., Any], checker: Callable[..., bool] | None) -> Trace:

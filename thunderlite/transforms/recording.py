@@ -82,6 +82,7 @@ class Recording:
             yield
         for tensor in self._tensors.values():
             is_custom = isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
+            is_custom = is_custom and not internals.is_operators_node(tensor.grad_fn)
             if is_custom and tensor.proxy not in self._requiring_grad:
                 raise Unrecordable("it applies an autograd.Function, whose backward would be lost")
 

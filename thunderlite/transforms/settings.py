@@ -67,7 +67,10 @@ def may_require_grad(trace: Trace, settings: list[Setting]) -> set[Proxy]:
         if bsym.sym is marks.CUSTOM_FUNCTION:
             found.update(bsym.inputs)
         elif setting.grad_enabled and bsym.sym.name not in ("detach", "data"):
-            found.update((*bsym.outputs, *bsym.writes))
+            # What an operator writes besides its results, as running statistics, has no history.
+            aside = {t for op in bsym.operators() if op.outputs for t in op.writes}
+            aside -= {t for op in bsym.operators() for t in op.outputs}
+            found.update(bsym.outputs, set(bsym.writes) - aside)
     return {p for p in found if isinstance(p, TensorProxy) and _is_inexact(p.dtype)}
 
 

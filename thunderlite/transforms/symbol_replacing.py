@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -13,40 +12,21 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.ir import BoundSymbol, Level, Proxy, Trace
 from thunderlite.ops import torch_calls
+from thunderlite.ops.signatures import IDLE_KEYWORD, adapted, parameters_of
+from thunderlite.ops.spellings import namesakes, operators_called, schemas_named
 from thunderlite.transforms.settings import Setting, in_plain_state
 from thunderlite.transforms.splicing import Splicer
 
-_NAMESPACES = (torch, torch.Tensor, torch.nn.functional)
 
-
-def _schemas(name: str) -> list[Any]:
-    packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
-    return [internals.schema_of(getattr(packet, overload)) for overload in overloads]
-
-
-@functools.cache
-def _spellings(target: Any) -> tuple[Any, ...]:
-    """`torch.relu`, `x.relu()`, `F.relu` and `aten.relu` are one function to their users.
-
-    Not so where their arguments differ in order, as those of `where` and `embedding` do.
-    """
+def _functions_like(target: Any) -> tuple[Any, ...]:
     if isinstance(target, internals.OPERATOR_TYPES):
         return (target,)
-    symbol = torch_calls.symbol_for(target)
-    found = [getattr(namespace, symbol.name, None) for namespace in _NAMESPACES]
-    firsts = {s.arguments[0].name for s in _schemas(symbol.name) if _starts_with_tensor(s)}
-    if firsts != {"self"} or not any(symbol.fn is fn for fn in found):
-        return (symbol.fn,)
-    return (*filter(None, found), getattr(torch.ops.aten, symbol.name))
-
-
-def _starts_with_tensor(schema: Any) -> bool:
-    return bool(schema.arguments) and str(schema.arguments[0].type) == "Tensor"
+    found, name = namesakes(target), torch_calls.symbol_for(target).name
+    return (*found, getattr(torch.ops.aten, name)) if found[1:] else found
 
 
 def _calls(bsym: BoundSymbol, functions: tuple[Any, ...]) -> bool:
-    own = bsym.sym.fn, getattr(bsym.sym.fn, "overloadpacket", None)
+    own = bsym.sym.fn, *operators_called(bsym)
     # What ends a segment gives Python a value, which the next segment's guards rely on.
     is_question = type(bsym.output) is Proxy
     return not is_question and any(fn is other for fn in functions for other in own)
@@ -55,7 +35,7 @@ def _calls(bsym: BoundSymbol, functions: tuple[Any, ...]) -> bool:
 def _defaults(bsym: BoundSymbol) -> dict[str, Any]:
     if isinstance(bsym.sym.fn, types.FunctionType):
         return {k: p.default for k, p in inspect.signature(bsym.sym.fn).parameters.items()}
-    arguments = (a for schema in _schemas(bsym.sym.name) for a in schema.arguments)
+    arguments = (a for schema in schemas_named(bsym.sym.name) for a in schema.arguments)
     return {a.name: a.default_value for a in arguments if a.has_default_value()}
 
 
@@ -71,9 +51,16 @@ def _keywords_for(fn: Callable[..., Any], bsym: BoundSymbol) -> dict[str, Any]:
 
     def says_nothing(key: str, value: Any) -> bool:
         is_default = key in defaults and type(value) is type(defaults[key])
-        return key in ("inplace", "_stacklevel") or (is_default and value == defaults[key])
+        return key in ("inplace", IDLE_KEYWORD) or (is_default and value == defaults[key])
 
     return {k: v for k, v in bsym.kwargs.items() if k in parameters or not says_nothing(k, v)}
+
+
+def _taking(fn: Any, bsym: BoundSymbol, target: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """`fn` with the defaults that the call leaves out, and the keywords to give it."""
+    keywords = _keywords_for(fn, bsym)
+    like = target if parameters_of(target, len(bsym.args), keywords) else bsym.sym.fn
+    return adapted(fn, like, len(bsym.args), keywords), keywords
 
 
 def replace_symbol(
@@ -97,21 +84,22 @@ def replace_symbol(
         raise TypeError(f"{target!r} is neither a function of torch nor an ATen operator")
     if not callable(replacement):
         raise TypeError(f"The replacement must be a function, not {type(replacement).__name__}")
-    splicer, functions = Splicer(trace), _spellings(target)
+    splicer, functions = Splicer(trace), _functions_like(target)
     looks_inside = isinstance(target, internals.OPERATOR_TYPES)
 
     def is_wanted(bsym: BoundSymbol) -> bool:
-        if not _calls(bsym, functions):
-            return False
-        return checker is None or bool(checker(*bsym.args, **_keywords_for(checker, bsym)))
+        if (is_call := _calls(bsym, functions)) and checker is not None:
+            ask, keywords = _taking(checker, bsym, target)
+            return bool(ask(*bsym.args, **keywords))
+        return is_call
 
     def replaced(bsym: BoundSymbol, setting: Setting) -> Iterator[BoundSymbol]:
         if is_wanted(bsym):
             if bsym.sym.level is Level.OPERATOR:
                 # Its arguments have been cast already.
                 setting = setting._replace(autocast=())
-            keywords = _keywords_for(replacement, bsym)
-            yield from splicer.in_place_of(bsym, setting, replacement, bsym.args, keywords)
+            fn, keywords = _taking(replacement, bsym, target)
+            yield from splicer.in_place_of(bsym, setting, fn, bsym.args, keywords)
         elif looks_inside and bsym.sym.level is Level.CALL and bsym.executor in (None, "torch"):
             operators = list(bsym.flattened())
             parts = [part for op in operators for part in replaced(op, setting)]

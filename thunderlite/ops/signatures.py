@@ -12,6 +12,8 @@ import torch
 
 from thunderlite import torch_internals as internals
 
+# It only tells `F.softmax` and its like where to point a warning.
+IDLE_KEYWORD = "_stacklevel"
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -71,9 +73,18 @@ class Adapted:
     defaults: dict[str, Any]
     # The parameters among those that take no keyword.
     unnamed: list[str]
+    # The keywords that `fn` lacks, with the values at which they say nothing.
+    spare: dict[str, Any]
+
+    def _is_spare(self, key: str, value: Any) -> bool:
+        if key not in self.spare:
+            return False
+        default = self.spare[key]
+        return key == IDLE_KEYWORD or (type(value) is type(default) and value == default)
 
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        named = self.defaults | {self.renamed.get(key, key): x for key, x in kwargs.items()}
+        given = ((key, x) for key, x in kwargs.items() if not self._is_spare(key, x))
+        named = self.defaults | {self.renamed.get(key, key): x for key, x in given}
         return (*args, *[named.pop(name) for name in self.unnamed]), named
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,10 +99,15 @@ def adapted(
 
     A parameter of `fn` that the call leaves open is filled from the one of `replaced` that has its
     name, or, if `fn` can't do without it, its position: by that one's keyword, or else its default.
+    A keyword that `fn` lacks is dropped if it has its default value, such as `inplace=False`.
     """
-    signature, theirs = signature_of(fn), parameters_of(replaced, count, keywords)
+    signature = signature_of(fn)
+    theirs = parameters_of(replaced, count, [key for key in keywords if key != IDLE_KEYWORD])
+    spare = {key: None for key in keywords if key == IDLE_KEYWORD}
+    if signature is not None and IDLE_KEYWORD in signature.parameters:
+        spare = {}
     if signature is None or not theirs:
-        return fn
+        return Adapted(fn, {}, {}, [], spare) if spare else fn
     by_name = {p.name: p for p in theirs[count:] if p.kind not in _VARIADIC}
     by_name.update({p.name: p for p in theirs if p.kind is Parameter.KEYWORD_ONLY})
     # Schemas spell some defaults in their own way, such as a number for a dtype.
@@ -117,4 +133,8 @@ def adapted(
         else:
             continue
         unnamed += [own.name] * (own.kind is Parameter.POSITIONAL_ONLY)
-    return Adapted(fn, renamed, defaults, unnamed) if renamed or defaults or unnamed else fn
+    if all(own.kind is not Parameter.VAR_KEYWORD for own in signature.parameters.values()):
+        lacking = set(keywords) - {*signature.parameters, *renamed}
+        spare |= {p.name: p.default for p in theirs if p.name in lacking}
+    is_needed = renamed or defaults or unnamed or spare
+    return Adapted(fn, renamed, defaults, unnamed, spare) if is_needed else fn
