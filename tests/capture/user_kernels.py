@@ -102,8 +102,9 @@ def count_launches(monkeypatch):
         run = GridExecutor.__call__
 
         def counting(self, *args, **kwargs):
+            # One on fake tensors fails before it starts. Newer versions of `wrap_triton` try that.
+            run(self, *args, **kwargs)
             launches.append(self.fn.__name__)
-            return run(self, *args, **kwargs)
 
         monkeypatch.setattr(GridExecutor, "__call__", counting)
     else:
