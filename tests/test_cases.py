@@ -52,10 +52,14 @@ def assert_equal(got, want, tolerance):
         assert got == want
 
 
-@pytest.mark.parametrize("executor", ["torch", "triton"])
-@pytest.mark.parametrize("name", CASES)
-def test_case(name, executor, device):
+def check_case(name, executor, device):
     case = CASES[name]
     want = observe(case, lambda fn: fn, device)
     got = observe(case, thunderlite.jit(executors=[executor], fullgraph=True), device)
     assert_equal(got, want, getattr(case, "tolerance", None))
+
+
+@pytest.mark.parametrize("executor", ["torch", "triton"])
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, executor, device):
+    check_case(name, executor, device)

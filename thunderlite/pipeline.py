@@ -10,7 +10,7 @@ from thunderlite import autograd
 from thunderlite.extend import Executor
 from thunderlite.extend.claiming import Claimer, claim, replace_calls
 from thunderlite.extend.fusing import fuse
-from thunderlite.extend.registry import default_executors, name_if_known, resolve_executors
+from thunderlite.extend.registry import name_if_known, resolve_executors
 from thunderlite.ir import Trace
 from thunderlite.transforms import (
     Transform,
@@ -92,9 +92,7 @@ def compile_traces(
 ) -> Stages:
     stages = Stages([prologue], [computation], [epilogue] if epilogue else [])
     traces = stages.computations
-    are_defaults = options.executors is None
-    executors = default_executors() if options.executors is None else options.executors
-    claimer = Claimer(executors, are_defaults, options.fullgraph)
+    claimer = Claimer(options.executors, options.fullgraph)
 
     def compile_backward(backward: list[Trace]) -> None:
         _simplify(backward, claimer)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import linecache
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from thunderlite.fusion.launchers import define_launcher
 from thunderlite.ir import Namer, NumberProxy, Proxy, TensorProxy, Trace, sizes
 from thunderlite_nvfuser import tensors
 from thunderlite_nvfuser.graph import Node
@@ -126,9 +125,6 @@ def build_launcher(
         for name, t in zip(results, region.output)
     )
     writer.lines.append(f"return ({finished})")
-    text = f"def launch({', '.join(writer.parameters.values())}):\n"
-    text += "".join(f"    {line}\n" for line in writer.lines)
-    filename = f"<thunderlite nvfuser launcher {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
-    linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
-    exec(compile(text, filename, "exec"), writer.namespace)
-    return writer.namespace["launch"]
+    return define_launcher(
+        "nvfuser launcher", writer.parameters.values(), writer.lines, writer.namespace
+    )

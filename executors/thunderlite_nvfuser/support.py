@@ -3,31 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
-
-import torch
 
 from thunderlite import ops
-from thunderlite.ir import BoundSymbol, NumberProxy, Tag, TensorProxy, sizes
+from thunderlite.ir import BoundSymbol, Tag, TensorProxy, sizes
 from thunderlite.ops import prims
+from thunderlite.ops.answers import Answers
 from thunderlite_nvfuser.definition import DTYPES
 
 MAX_RANK = 8
-_MAX_REMEMBERED = 1 << 14
 _DECLINED = (prims.hypot, prims.flip, prims.diagonal, prims.unfold, prims.scatter)
-
-_answers: dict[Any, bool] = {}
-
-
-def _key(x: Any) -> Any:
-    """All that a lowering may look at in an argument."""
-    if isinstance(x, TensorProxy):
-        return x.meta
-    if isinstance(x, list | tuple):
-        return tuple(map(_key, x))
-    if isinstance(x, NumberProxy):
-        return x.python_type, x.symbol
-    return torch.Tensor if isinstance(x, torch.Tensor) else (type(x), x)
 
 
 def _tensors(bsym: BoundSymbol) -> list[TensorProxy]:
@@ -77,13 +61,8 @@ def _decide(bsym: BoundSymbol) -> bool:
     return lowering is not None and all(_takes(prim, lowering) for prim in lowering)
 
 
+_answers = Answers(_decide)
+
+
 def is_supported(bsym: BoundSymbol) -> bool:
-    if not (isinstance(bsym.sym, ops.Prim) or ops.has_lowering(bsym.sym)):
-        return False
-    arguments = _key((bsym.args, tuple(bsym.kwargs.items()), bsym.output))
-    key = bsym.sym, arguments, torch.are_deterministic_algorithms_enabled()
-    if (answer := _answers.get(key)) is None:
-        if len(_answers) >= _MAX_REMEMBERED:
-            _answers.clear()
-        answer = _answers[key] = _decide(bsym)
-    return answer
+    return (isinstance(bsym.sym, ops.Prim) or ops.has_lowering(bsym.sym)) and _answers(bsym)

@@ -11,25 +11,17 @@ from thunderlite import ops
 from thunderlite.extend.executors import CompiledRegion, FusionExecutor, Launch
 from thunderlite.fusion.loops import Buffer
 from thunderlite.fusion.scheduler import schedule
-from thunderlite.ir import BoundSymbol, NumberProxy, TensorProxy, Trace
+from thunderlite.ir import BoundSymbol, TensorProxy, Trace
+from thunderlite.ops.answers import Answers
 from thunderlite_triton import compiler
 from thunderlite_triton.kernel import Kernel, is_interpreted
 from thunderlite_triton.launcher import build_launcher
 from thunderlite_triton.printer import print_kernel
 from thunderlite_triton.realigning import realigning
 
-_MAX_REMEMBERED = 1 << 14
 
-
-def _key(x: Any) -> Any:
-    """All that a lowering may look at in an argument."""
-    if isinstance(x, TensorProxy):
-        return x.meta
-    if isinstance(x, list | tuple):
-        return tuple(map(_key, x))
-    if isinstance(x, NumberProxy):
-        return x.python_type, x.symbol
-    return torch.Tensor if isinstance(x, torch.Tensor) else (type(x), x)
+def _lowers(bsym: BoundSymbol) -> bool:
+    return ops.lower(bsym) is not None
 
 
 class TritonExecutor(FusionExecutor):
@@ -38,7 +30,7 @@ class TritonExecutor(FusionExecutor):
 
     def __init__(self, name: str = "triton") -> None:
         super().__init__(name)
-        self._lowerable: dict[Any, bool] = {}
+        self._lowers = Answers(_lowers)
 
     def why_unavailable(self) -> str | None:
         if importlib.util.find_spec("triton") is None:
@@ -63,16 +55,7 @@ class TritonExecutor(FusionExecutor):
     def would_fuse(self, bsym: BoundSymbol) -> bool:
         if isinstance(bsym.sym, ops.Prim):
             return True
-        if not ops.has_lowering(bsym.sym):
-            return False
-        arguments = _key((bsym.args, tuple(bsym.kwargs.items()), bsym.output))
-        key = bsym.sym, arguments, torch.are_deterministic_algorithms_enabled()
-        answer = self._lowerable.get(key)
-        if answer is None:
-            if len(self._lowerable) >= _MAX_REMEMBERED:
-                self._lowerable.clear()
-            answer = self._lowerable[key] = ops.lower(bsym) is not None
-        return answer
+        return ops.has_lowering(bsym.sym) and self._lowers(bsym)
 
     def compile(self, region: Trace) -> CompiledRegion:
         plan = schedule(region)

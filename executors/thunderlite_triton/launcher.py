@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import linecache
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from thunderlite.fusion.launchers import define_launcher
 from thunderlite.fusion.loops import Buffer, Plan
 from thunderlite.ir import Namer, NumberProxy, Proxy, Size, Trace, sizes
 from thunderlite_triton.kernel import Kernel, is_interpreted
@@ -128,9 +127,4 @@ def build_launcher(
     for buffer in plan.outputs:
         writer.allocate(buffer)
     writer.lines.append(f"return ({''.join(f'{writer.tensors[b]}, ' for b in plan.outputs)})")
-    text = f"def launch({', '.join(writer.parameters.values())}):\n"
-    text += "".join(f"    {line}\n" for line in writer.lines)
-    filename = f"<thunderlite launcher {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
-    linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
-    exec(compile(text, filename, "exec"), writer.namespace)
-    return writer.namespace["launch"]
+    return define_launcher("launcher", writer.parameters.values(), writer.lines, writer.namespace)

@@ -15,7 +15,7 @@ X = torch.linspace(-1, 2, 8).view(2, 4)
 COSINES = Before(lambda trace: replace_symbol(trace, torch.sin, torch.cos))
 
 
-@pytest.mark.parametrize("backend", ["eager", ThunderliteCompiler()])
+@pytest.mark.parametrize("backend", ["eager", ThunderliteCompiler(fullgraph=True)])
 def test_jitted_code_under_torch_compile_still_runs_jitted(backend):
     model = nn.Linear(4, 4)
     function, module = jit(lambda x: x.sin(), transforms=[COSINES]), jit(model)
@@ -60,5 +60,6 @@ def test_compiled_autograd():
     model = nn.Linear(4, 4)
     want = torch.autograd.grad(model(X).sin().sum(), model.weight)[0]
     with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(step, backend=ThunderliteCompiler())(X)
+        torch.compile(step, backend=(backend := ThunderliteCompiler(fullgraph=True)))(X)
+    assert thunderlite.last_backward_traces(backend.subgraph_infos[0].jitted_parts[0])
     assert_same(model.weight.grad, want)

@@ -4,7 +4,7 @@ import pytest
 
 import thunderlite
 from tests.nvfuser_executor.checking import OnTheCpu, kernels_of, needs_nvfuser
-from tests.test_cases import CASES, assert_equal, observe
+from tests.test_cases import CASES, check_case
 from tests.test_training import _exact_eager, compare  # noqa: F401 (a fixture)
 
 STAND_IN = OnTheCpu()
@@ -30,7 +30,4 @@ def test_training(name, executor, device):
 @everywhere
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, executor, device):
-    case = CASES[name]
-    want = observe(case, lambda fn: fn, device)
-    got = observe(case, thunderlite.jit(executors=[executor], fullgraph=True), device)
-    assert_equal(got, want, getattr(case, "tolerance", None))
+    check_case(name, executor, device)

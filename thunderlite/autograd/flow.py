@@ -10,6 +10,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 
 from thunderlite.ir import BoundSymbol, Proxy, Tag, TensorProxy, marks
+from thunderlite.ops.dtypes import is_inexact
 from thunderlite.ops.operators import UNDECLARED_VIEWS, versioned_writes
 
 # No gradient passes through these, or through `zeros_like` and its like.
@@ -28,10 +29,6 @@ def _passes_no_gradient(op: BoundSymbol) -> bool:
     name = op.sym.name
     is_torchs = name == "data" or getattr(op.sym.fn, "namespace", None) == "aten"
     return is_torchs and (name in _NO_GRADIENT or name.endswith("_like"))
-
-
-def _is_inexact(tensor: TensorProxy) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 class Flow:
@@ -103,7 +100,7 @@ class Flow:
             return
         else:
             made = (*tensors_among(op.outputs), *versioned_writes(op))
-            changed = [self.root(p) for p in made if _is_inexact(p)]
+            changed = [self.root(p) for p in made if is_inexact(p.dtype)]
             if not changed or not any(map(self.carries_gradient, read)):
                 return
         for proxy in filter(self.carries_gradient, read):

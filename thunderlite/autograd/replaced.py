@@ -12,6 +12,7 @@ from thunderlite.autograd.cotangents import in_order_of, usual_meta
 from thunderlite.autograd.recorder import Recorder, in_trace
 from thunderlite.errors import FallbackWarning
 from thunderlite.ir import BoundSymbol, Proxy, Tag, TensorProxy
+from thunderlite.ops.dtypes import is_inexact
 from thunderlite.ops.replacements import (
     Replacement,
     is_simple_write,
@@ -113,7 +114,7 @@ class OneStep(torch.autograd.Function):
 
         def cotangent(grad: Any, result: TensorProxy) -> Any:
             meta = usual_meta(result)
-            if grad is None and (meta.dtype.is_floating_point or meta.dtype.is_complex):
+            if grad is None and is_inexact(meta.dtype):
                 shape = recorder.stand_in(result).shape
                 grad = torch.zeros(shape, dtype=meta.dtype, device=meta.device)
             # Kernels are written for dense tensors, and the gradient of a sum is none.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -33,8 +32,10 @@ from thunderlite.ir import (
     trees,
 )
 from thunderlite.ops import histories
+from thunderlite.ops.dtypes import is_inexact
 from thunderlite.ops.replacements import tensor_results
 from thunderlite.transforms import dce
+from thunderlite.transforms.settings import in_plain_state
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,12 +51,9 @@ class SavedTensorChanged(RuntimeError):
 
 
 def _in_fresh_thread(fn: Callable[P, T]) -> Callable[P, T]:
-    """The caller may be inside a capture, a backward or any mode. All of those are per thread."""
-
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(fn, *args, **kwargs).result()
+        return in_plain_state(functools.partial(fn, *args, **kwargs))
 
     return run
 
@@ -253,7 +251,7 @@ class Replay:
         varying = [p for p in tensors_among(op.inputs) if self._tensor(p).requires_grad]
         results = tensor_results(op)
         if replaced.is_described(op):
-            inexact = (p for p in results if p.dtype.is_floating_point or p.dtype.is_complex)
+            inexact = (p for p in results if is_inexact(p.dtype))
             return {**dict.fromkeys(results, ()), **dict.fromkeys(inexact, varying)}
         # A trial on tensors of its own, which leaves no mark.
         recorder = self._recorder

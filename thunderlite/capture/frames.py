@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import os
 from collections.abc import Mapping, Sequence
 from types import CodeType
@@ -50,9 +49,4 @@ def users_line(stack: Sequence[tuple[CodeType, int]]) -> SourceLine | None:
 
 
 def quoted(source: SourceLine | None) -> str:
-    """A line as a traceback shows it."""
-    if source is None:
-        return ""
-    text = linecache.getline(source.filename, source.line).strip()
-    head = f'  File "{source.filename}", line {source.line}, in {source.function}\n'
-    return head + (f"    {text}\n" if text else "")
+    return "" if source is None else source.quoted()

@@ -17,7 +17,6 @@ from thunderlite.capture.host import CaptureHost
 from thunderlite.capture.segments import Runner, Segment
 from thunderlite.capture.unsupported import Interrupted, Unsupported, is_our_fault
 from thunderlite.extend.claiming import Claimer
-from thunderlite.extend.registry import default_executors
 from thunderlite.interpreter import MISSING, Abort
 from thunderlite.ir import Opaque, SourceLine, Trace
 
@@ -57,9 +56,7 @@ def capture(
     With no `history`, every number and string that is read becomes a constant.
     """
     state = checks.torch_state()
-    executors, fullgraph = runner.options.executors, runner.options.fullgraph
-    are_defaults = executors is None
-    claimer = Claimer(default_executors() if are_defaults else executors, are_defaults, fullgraph)
+    claimer = Claimer(runner.options.executors, runner.options.fullgraph)
     host = CaptureHost(runner, history, claimer)
     try:
         with host.modes.capturing():

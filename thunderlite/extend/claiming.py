@@ -16,7 +16,7 @@ from thunderlite.extend.failures import Failures, quoted
 from thunderlite.extend.gradients import Gradients
 from thunderlite.extend.modules import Slot
 from thunderlite.extend.operator_executor import OperatorExecutor
-from thunderlite.extend.registry import TORCH
+from thunderlite.extend.registry import TORCH, default_executors
 from thunderlite.extend.sites import Operator, Site
 from thunderlite.ir import (
     BoundSymbol,
@@ -94,13 +94,12 @@ def _is_self_contained(call: BoundSymbol) -> bool:
 class Claimer:
     """The executors of one jitted function, in order of priority."""
 
-    def __init__(
-        self, executors: Sequence[Executor], are_defaults: bool, fullgraph: bool = False
-    ) -> None:
-        self.executors = executors
+    def __init__(self, executors: Sequence[Executor] | None, fullgraph: bool) -> None:
+        """None stands for the default executors."""
+        self.are_defaults = executors is None
+        self.executors = executors = default_executors() if executors is None else executors
         self.fusers = {e.name: e for e in executors if isinstance(e, FusionExecutor)}
         self.has_replacements = any(isinstance(e, OperatorExecutor) for e in executors)
-        self.are_defaults = are_defaults
         self.failures = Failures(fullgraph)
         # Calls that are alike share a function, by which passes tell that they are.
         self._sites: dict[Site, Site] = {}

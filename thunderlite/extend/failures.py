@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -15,7 +14,7 @@ _MAX_LINES = 3
 def quoted(sources: Iterable[SourceLine | None]) -> str:
     """Lines as a traceback shows them."""
     distinct = [source for source in dict.fromkeys(sources) if source is not None]
-    return "".join(traceback.format_list([(*s, None) for s in distinct[:_MAX_LINES]]))
+    return "".join(source.quoted() for source in distinct[:_MAX_LINES])
 
 
 def describe(error: BaseException) -> str:

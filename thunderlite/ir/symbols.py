@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import linecache
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
@@ -45,6 +46,12 @@ class SourceLine(NamedTuple):
     filename: str
     line: int
     function: str = ""
+
+    def quoted(self) -> str:
+        """As a traceback shows it."""
+        text = linecache.getline(self.filename, self.line).strip()
+        head = f'  File "{self.filename}", line {self.line}, in {self.function}\n'
+        return head + (f"    {text}\n" if text else "")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,6 +16,11 @@ EXACT = (*INTEGERS, torch.bool)
 ALL = (*NUMBERS, torch.bool)
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Only such tensors can take a gradient, or hold a NaN."""
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def computed_in(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 

@@ -9,7 +9,6 @@ that is computed from a NaN, as by `argmax` or `>`, stands for it.
 from __future__ import annotations
 
 import functools
-import linecache
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +28,7 @@ from thunderlite.ir import (
     python_symbol,
     trees,
 )
+from thunderlite.ops.dtypes import is_inexact
 from thunderlite.transforms.base import Transform, from_transform
 
 # These ask about NaNs, or look at no values.
@@ -107,10 +107,6 @@ def _tensors(proxies: Sequence[Any]) -> list[TensorProxy]:
     return [p for p in dict.fromkeys(proxies) if isinstance(p, TensorProxy)]
 
 
-def _is_inexact(tensor: Any) -> bool:
-    return bool(tensor.dtype.is_floating_point or tensor.dtype.is_complex)
-
-
 def _call_of(bsym: BoundSymbol) -> str:
     return getattr(bsym.source, "call", bsym.sym.name)
 
@@ -144,7 +140,7 @@ def _copies(*tensors: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _has_new_nan(tensor: torch.Tensor, before: torch.Tensor | None) -> bool:
-    if not _is_inexact(tensor):
+    if not is_inexact(tensor.dtype):
         return False
     return bool((tensor.isnan() if before is None else tensor.isnan() & ~before.isnan()).any())
 
@@ -164,7 +160,7 @@ class _Watch:
         given: dict[Any, Any] = {**dict(zip(bsym.inputs, inputs)), **before}
         pairs = zip(self.results, results)
         spoiled = [storage(p) for p, tensor in pairs if _has_new_nan(tensor, before.get(p))]
-        exact = [storage(p) for p in self.results if not _is_inexact(p)]
+        exact = [storage(p) for p in self.results if not is_inexact(p.dtype)]
         found: Origins = {}
         if bsym.sym.level is not Level.FUSION:
             if exact and (origin := self._inherited(origins, given)):
@@ -188,12 +184,14 @@ class _Watch:
         is_deceived = _call_of(self._bsym) not in _UNDECEIVED
         for proxy in _tensors(self._bsym.inputs):
             origin = origins.get(self._aliases.storage(proxy))
-            if origin and (not _is_inexact(proxy) or (is_deceived and given[proxy].isnan().any())):
+            if origin and (
+                not is_inexact(proxy.dtype) or (is_deceived and given[proxy].isnan().any())
+            ):
                 return origin
         return None
 
     def _blame(self, origins: Origins, given: dict[Proxy, Any]) -> _Origin:
-        tensors = list(filter(_is_inexact, _tensors(self._bsym.inputs)))
+        tensors = [p for p in _tensors(self._bsym.inputs) if is_inexact(p.dtype)]
         carriers = [p for p in tensors if given[p].isnan().any()]
         for proxy in carriers:
             if (origin := origins.get(self._aliases.storage(proxy))) is not None:
@@ -209,7 +207,7 @@ class _Watch:
 
 def _check(storages: list[Proxy], trace_name: str, origins: Origins, *tensors: Any) -> None:
     for storage, tensor in zip(storages, tensors):
-        if storage in origins and (not _is_inexact(tensor) or tensor.isnan().any()):
+        if storage in origins and (not is_inexact(tensor.dtype) or tensor.isnan().any()):
             message = _message(origins[storage], is_backward=trace_name == "backward")
             raise from_transform(FloatingPointError(message))
 
@@ -226,8 +224,4 @@ def _message(origin: _Origin, is_backward: bool) -> str:
             f", at its `{name}`." if name != call else "."
         )
     text += f" {origin.remark}"
-    if source is not None:
-        line = linecache.getline(source.filename, source.line).strip()
-        text += f'\n  File "{source.filename}", line {source.line}, in {source.function}'
-        text += f"\n    {line}" if line else ""
-    return text
+    return text if source is None else f"{text}\n{source.quoted()}".rstrip()

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from thunderlite.ir import Proxy, TensorProxy, Trace, contexts, marks
+from thunderlite.ops.dtypes import is_inexact
 
 T = TypeVar("T")
 
@@ -71,11 +72,7 @@ def may_require_grad(trace: Trace, settings: list[Setting]) -> set[Proxy]:
             aside = {t for op in bsym.operators() if op.outputs for t in op.writes}
             aside -= {t for op in bsym.operators() for t in op.outputs}
             found.update(bsym.outputs, set(bsym.writes) - aside)
-    return {p for p in found if isinstance(p, TensorProxy) and _is_inexact(p.dtype)}
-
-
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+    return {p for p in found if isinstance(p, TensorProxy) and is_inexact(p.dtype)}
 
 
 def in_plain_state(fn: Callable[..., T], *args: object) -> T:
