@@ -79,11 +79,17 @@ class Call:
                 return EAGER
             if entry.segment.is_exclusive and not self.may_write:  # type: ignore[union-attr]
                 return MISS
+            guess = None if at_risk else entry.last_answer
+            if guess is not None:
+                fit = entry.next.find(self.fn, self.args, self.kwargs, [*self.found, guess])
             results = self.compute(entry, inputs, at_risk)
             if entry.epilogue is not None:
                 self.carried = ()
                 return entry.epilogue(results, objects)
-            fit = self.find()
+            if entry.may_guess and type(self.found[-1]) is bool:
+                entry.last_answer = self.found[-1]
+            if guess is None or guess is not self.found[-1]:
+                fit = self.find()
         return MISS
 
     def compute(self, entry: Entry, inputs: Sequence[Any], at_risk: Sequence[Any]) -> Any:

@@ -13,6 +13,7 @@ from thunderlite.capture import Failure, Segment
 from thunderlite.ir import InvalidTrace, Proxy, trees
 from thunderlite.pipeline import Options, Stages, compile_traces
 from thunderlite.runtime.graphs import Graphs, Interface
+from thunderlite.runtime.guessing import is_worth_a_guess
 from thunderlite.runtime.versions import Versions
 from thunderlite.transforms.base import is_from_transform
 
@@ -36,6 +37,9 @@ class Entry:
     failure: Failure | None = None
     # The ways in which a call has gone on from here.
     next: Versions = field(default_factory=Versions)
+    # Whether the next guards may run first, and the answer for which they then do.
+    may_guess: bool = False
+    last_answer: bool | None = None
 
     @classmethod
     def compiled(cls, segment: Segment, options: Options, graphs: Graphs | None = None) -> Entry:
@@ -68,7 +72,8 @@ class Entry:
                 backward.runnable = graphs.runnable
         if stages.join:
             computation = autograd.joined(computation, stages.join.python_callable())
-        return cls(prologue, stages, computation, epilogue, segment)
+        may_guess = is_worth_a_guess(segment, stages, options)
+        return cls(prologue, stages, computation, epilogue, segment, may_guess=may_guess)
 
     @classmethod
     def eager(cls, failure: Failure) -> Entry:

@@ -1,0 +1,34 @@
+"""Tells where the guards that follow a branch may run before the branch is decided.
+
+The card is idle from the moment it has given the host a value until the next launch. The guards of
+a model take longer than many of its steps, so they run earlier, for the answer that came last time.
+"""
+
+from __future__ import annotations
+
+from thunderlite.capture import Segment
+from thunderlite.extend.executors import FusionExecutor
+from thunderlite.extend.registry import default_executors
+from thunderlite.ir import DEL, TensorProxy
+from thunderlite.pipeline import Options, Stages
+from thunderlite.runtime.graphs.statements import is_known
+from thunderlite.transforms.base import POST_OPTIMIZATION, overrides
+
+
+def is_worth_a_guess(segment: Segment, stages: Stages, options: Options) -> bool:
+    """Whether it waits for a card, and runs none of the user's code, which guards might notice."""
+    if segment.asks not in ("bool", "item") or stages.join is not None:
+        return False
+    if any(overrides(t, POST_OPTIMIZATION) for t in options.transforms):
+        return False
+    executors = default_executors() if options.executors is None else options.executors
+    fusers = [e.name for e in executors if isinstance(e, FusionExecutor) and e.only_launches]
+    trace = stages.computations[-1]
+    others = [s for s in trace.bound_symbols if s.sym is not DEL and not is_known(s, fusers)]
+    if len(others) != 1 or others[0].output is not trace.output[-1]:
+        return False
+    return any(isinstance(p, TensorProxy) and _makes_the_host_wait(p) for p in others[0].inputs)
+
+
+def _makes_the_host_wait(tensor: TensorProxy) -> bool:
+    return tensor.device.type != "cpu"
