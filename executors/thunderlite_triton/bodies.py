@@ -7,6 +7,7 @@ from thunderlite.fusion.loops import LoopNest
 from thunderlite_triton.flat import FlatPrinter
 from thunderlite_triton.products import ProductPrinter
 from thunderlite_triton.rows import FoldPrinter, HeldPrinter, LoopPrinter
+from thunderlite_triton.tiles import TilePrinter
 from thunderlite_triton.tiling import Tiling, choose_tiling
 from thunderlite_triton.values import ValuePrinter
 
@@ -15,6 +16,8 @@ def printer_for(nest: LoopNest, tiling: Tiling | None = None) -> ValuePrinter:
     tiling = tiling or choose_tiling(nest)
     if tiling.width is not None:
         nest = coalescing.in_rows(nest, tiling.width)
+    if nest.dots:
+        return TilePrinter(nest, tiling)
     if nest.r is None:
         return FlatPrinter(nest, tiling)
     if products.is_plain(nest):

@@ -11,6 +11,7 @@ import hashlib
 import json
 import linecache
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,17 @@ _WATCHING = (
 )
 # Triton's stages are not public. These tell that a later version has changed them.
 _CHANGED = (AttributeError, ImportError, KeyError, TypeError)
+
+# From this compute capability on, a kernel can start while the one before it is still running.
+_OVERLAPS_FROM = 90
+# It must then wait before it touches memory, and it may let the next one start.
+WAIT, RELEASE = "gdc_wait()", "gdc_launch_dependents()"
+_OVERLAPPING = re.compile(r"^ +gdc_\w+\(\)\n", re.MULTILINE)
+
+
+def without_overlap(text: str) -> str:
+    """For a kernel that starts only once the one before it has ended."""
+    return _OVERLAPPING.sub("", text)
 
 
 def alignment(nbytes: int) -> str:
@@ -50,6 +62,7 @@ class Metadata(NamedTuple):
     shared: int
     global_scratch_size: int
     profile_scratch_size: int
+    launch_pdl: bool = False
 
 
 class Compiled(NamedTuple):
@@ -142,8 +155,11 @@ def _arguments(source: Source, capability: int, unaligned: Sequence[int]) -> tup
         for i, (_, kind) in enumerate(source.signature)
         if kind.startswith("*") and i not in unaligned
     }
+    if capability < _OVERLAPS_FROM:
+        source = source._replace(text=without_overlap(source.text))
     options = {
         "num_warps": source.num_warps,
+        "launch_pdl": WAIT in source.text,
         "num_stages": 1,
         # As in eager, a product is rounded before it is added, and tiny numbers are not flushed.
         "enable_fp_fusion": False,

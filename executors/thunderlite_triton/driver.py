@@ -19,8 +19,11 @@ from thunderlite_triton.torch_internals import stream_getter
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _DEFAULT_SHARED_LIMIT = 48 * 1024
-# CUlaunchConfig: the grid, the block, shared memory, the stream, and an empty list of attributes.
-_CONFIG = "=7I4xQ16x"
+# CUlaunchConfig: the grid, the block, shared memory, the stream, and a list of attributes.
+_CONFIG = "=7I4xQQI4x"
+# The CUlaunchAttribute that lets a kernel start early. Older drivers can't put it in a graph.
+_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
+_EARLY_START_DRIVER = 12030
 # Triton gives every kernel two more pointers, to scratch memory that these kernels don't use.
 _SCRATCH_POINTERS = 2
 
@@ -35,6 +38,12 @@ def _check(status: int, action: str) -> None:
         text = c_char_p()
         _cuda().cuGetErrorString(status, byref(text))
         raise RuntimeError(f"CUDA error while {action}: {(text.value or b'?').decode()} ({status})")
+
+
+def _driver_version() -> int:
+    version = c_int()
+    _check(_cuda().cuDriverGetVersion(byref(version)), "asking for the driver's version")
+    return version.value
 
 
 @functools.cache
@@ -67,7 +76,9 @@ class Function:
             raise RuntimeError(
                 f"{meta.name} needs scratch memory. Turn off Triton's instrumentation."
             )
-        self._name, self._threads, self._shared = meta.name, 32 * meta.num_warps, meta.shared
+        self._name, self._block = meta.name, (1, 1, 32 * meta.num_warps, 1, 1, meta.shared)
+        starts_early = meta.launch_pdl and _driver_version() >= _EARLY_START_DRIVER
+        self._attributes = ctypes.addressof(_EARLY_START), int(starts_early)
         self._index, self._context = device_index, _primary_context(device_index)
         self._stream = stream_getter()
         codes = "".join({"i64": "q", "fp64": "d"}.get(kind, "Q") for kind in types)
@@ -91,7 +102,7 @@ class Function:
         cuda = self._cuda
         block, slots, current, current_pointer = self._memory.parts
         stream = self._stream(self._index)
-        self._pack(block, 0, blocks, 1, 1, self._threads, 1, 1, self._shared, stream, *args)
+        self._pack(block, 0, blocks, *self._block, stream, *self._attributes, *args)
         # A new thread has no context, and the current device may be another one.
         cuda.cuCtxGetCurrent(current_pointer)
         if current.value is None and torch.cuda.current_device() == self._index:

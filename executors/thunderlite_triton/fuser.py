@@ -9,12 +9,14 @@ import torch
 
 from thunderlite import ops
 from thunderlite.extend.executors import CompiledRegion, FusionExecutor, Launch
+from thunderlite.fusion.card import H100, card_of
 from thunderlite.fusion.launchers import size_symbols
 from thunderlite.fusion.loops import Buffer
 from thunderlite.fusion.scheduler import schedule
 from thunderlite.fusion.size_classes import SizeClasses
 from thunderlite.ir import BoundSymbol, TensorProxy, Trace
 from thunderlite.ops.answers import Answers
+from thunderlite.ops.matmuls import needs_tensor_cores
 from thunderlite_triton.kernel import Kernel, is_interpreted
 from thunderlite_triton.launcher import build_launcher
 from thunderlite_triton.printer import conditions_of, print_kernel
@@ -23,7 +25,11 @@ from thunderlite_triton.variants import Built, Variants
 
 
 def _lowers(bsym: BoundSymbol) -> bool:
-    return ops.lower(bsym) is not None
+    if (lowered := ops.lower(bsym)) is None:
+        return False
+    # Only on that generation are they known to beat cuBLAS.
+    tiled = (prim.output.device for prim in lowered if needs_tensor_cores(prim))
+    return all(card_of(device).generation == H100.generation for device in tiled)
 
 
 def _build(region: Trace) -> Built:

@@ -119,6 +119,12 @@ def _fma(self: Any, a: Any, b: Any, c: Any) -> Any:
     return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
 
 
+def _dot(self: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
+    """The interpreter multiplies the bits of bfloat16 as if they were integers."""
+    left, right = (self.cast_impl(x, tl.float32).data for x in (a, b))
+    return interpreter.TensorHandle(left @ right + total.data, tl.float32)
+
+
 def _philox(*args: Any) -> list[Any]:
     """Triton's own has the same results, but takes the interpreter over a hundred steps."""
     blocks = [x.shape for x in args if isinstance(x, tl.tensor) and x.type.is_block()]
@@ -141,6 +147,7 @@ def _mended() -> Iterator[None]:
         (kind, "binary_op", _mended_binary(kind.binary_op)),
         (kind, "create_assert", _assert),
         (kind, "create_atomic_rmw", _mended_atomic(kind.create_atomic_rmw)),
+        (kind, "create_dot", _dot),
         (kind, "create_fma", _fma),
         (tl, "philox", _philox),
         (interpreter.ReduceOps, "apply_impl", _mended_reduce(interpreter.ReduceOps.apply_impl)),
@@ -160,9 +167,8 @@ def _mended() -> Iterator[None]:
 class InterpretedKernel:
     def __init__(self, source: compiler.Source) -> None:
         # The interpreter puts its own in the place of `tl.range` as each kernel starts.
-        namespace = compiler.define(
-            source._replace(text=source.text.replace("tl.range(", "range("))
-        )
+        text = compiler.without_overlap(source.text).replace("tl.range(", "range(")
+        namespace = compiler.define(source._replace(text=text))
         namespace.update(libdevice=_Libdevice(), range=_range, flushed_exp2=_Libdevice().exp2)
         namespace.update(parameter=self._parameter)
         self._fn = namespace[source.name]

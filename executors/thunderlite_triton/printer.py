@@ -16,7 +16,7 @@ from thunderlite.ir import Size
 from thunderlite_triton import expressions
 from thunderlite_triton.batches import BatchPrinter
 from thunderlite_triton.bodies import printer_for
-from thunderlite_triton.compiler import Source
+from thunderlite_triton.compiler import RELEASE, WAIT, Source
 from thunderlite_triton.tiling import Tiling
 from thunderlite_triton.values import ValuePrinter
 
@@ -66,6 +66,8 @@ def _printed(
     imports = "import triton\nimport triton.language as tl\n"
     if "libdevice." in code:
         imports += "from triton.language.extra import libdevice\n"
+    names = (call.removesuffix("()") for call in (RELEASE, WAIT) if call in code)
+    imports += f"from triton.language.extra.cuda import {', '.join(names)}\n"
     signature = (
         *((p, "*" + expressions.signature_type(b.meta.dtype)) for b, p in pointers),
         *((n, expressions.signature_type(dtype)) for _, n, dtype in numbers),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from thunderlite.fusion import coalescing, loops, online, products, proofs, splitting
+from thunderlite.fusion import coalescing, loops, online, products, proofs, splitting, tiles
 from thunderlite.fusion.card import card_of
 from thunderlite.fusion.loops import LoopNest, Node
 from thunderlite.ir import Size, sizes
@@ -35,6 +35,8 @@ class Tiling(NamedTuple):
     aligns: bool = False
     # How many steps of a loop are under way at once.
     stages: int = 1
+    # How many terms of a sum go to the tensor cores in a step.
+    depth: int = 0
 
 
 def ceil_div(size: Size, block: Size) -> Size:
@@ -233,7 +235,30 @@ def _matmul(nest: LoopNest, count: int, length: int) -> Tiling:
     return Tiling(rows, inner, warps, steps if steps * rows * matrices <= 16 else 0)
 
 
+def _tiles(nest: LoopNest) -> Tiling:
+    """The least tiles that all run at once. Each takes as long as its operands need to arrive."""
+    card, dots = card_of(nest.device), nest.dots
+    width = dots[0].data[0]
+    count = nest.x.size // width
+    # The quick instructions take 64 rows, and the others are no good for more than 16.
+    rows, columns = 16 if count <= 32 else 64, 16
+    while columns < 64 and ceil_div(count, rows) * ceil_div(width, columns) > card.multiprocessors:
+        columns *= 2
+    left, right = (sum(n.dtype.itemsize for n in tiles.streams(dots, side)) for side in (0, 1))
+    per_term = rows * max(left, 2) + columns * max(right, 2 * len(dots))
+    # The other half is for a block of the next kernel, or of a sibling.
+    room = card.shared_bytes // 2
+    depth = math.gcd(256, *(n.data[1] for n in dots))
+    while depth > 16 and 3 * depth * per_term > room:
+        depth //= 2
+    stages = min(room // (depth * per_term), 6)
+    warps = 8 if rows * columns * len(dots) >= 4096 else 4
+    return Tiling(rows, columns, warps, width=width, stages=stages, depth=depth)
+
+
 def choose_tiling(nest: LoopNest) -> Tiling:
+    if nest.dots:
+        return _tiles(nest)
     count = max(sizes.hint(nest.x.size), 1)
     if nest.r is None:
         return _pointwise(nest, count)

@@ -73,7 +73,7 @@ def compiles(monkeypatch, tmp_path):
     def compiles(source=SOURCE, capability=90, unaligned=()):
         calls.clear()
         found = binaries.start(source, capability, unaligned).result()
-        assert found == (("total", 2, 8, 0, 0), {"cubin": b"\n\0\n"})
+        assert found == (("total", 2, 8, 0, 0, False), {"cubin": b"\n\0\n"})
         return bool(calls)
 
     monkeypatch.setenv("THUNDERLITE_CACHE_DIR", str(tmp_path / "cache"))

@@ -139,3 +139,14 @@ print(executor.why_unavailable())
 def test_plugin_imports_without_triton():
     done = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True)
     assert "pip install" in done.stdout, done.stderr
+
+
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory():
+    def mixed(x, w, a, b):
+        return x.softmax(1), x.sum(0), x[:1] @ w, x @ w, a + 1, b.cos()
+
+    kernels = sources(mixed, empty(16, 256), empty(256, 256), empty(100), empty(3000))
+    for ptx in compiler.ptx_of(kernels):
+        first = re.search(r"griddepcontrol\.wait|(ld|st|atom)\.global|cp\.async", ptx)
+        assert first[0] == "griddepcontrol.wait"
+    assert not any("griddepcontrol" in ptx for ptx in compiler.ptx_of(kernels, 80))

@@ -116,3 +116,19 @@ def test_bad_index_is_a_device_assert(tmp_path):
     (script := tmp_path / "bad_index.py").write_text(BAD_INDEX)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
     assert done.returncode and "index out of range" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("cudagraphs", [False, True])
+def test_kernels_that_overlap_see_each_others_writes(cudagraphs):
+    def chain(x):
+        for _ in range(12):
+            x.copy_((x.flip(0) * 3 + x.amax()) % 1009)
+        return x + 0
+
+    jitted = thunderlite.jit(chain, fullgraph=True, cudagraphs=cudagraphs)
+    ours = torch.randint(1009, (1 << 21,), device="cuda", dtype=torch.int32)
+    theirs = ours.clone()
+    assert all(
+        map(torch.equal, [jitted(ours) for _ in range(20)], (chain(theirs) for _ in range(20)))
+    )
+    assert thunderlite.last_kernels(jitted)

@@ -14,7 +14,7 @@ from tests.support import fusions, jit
 from tests.triton_executor.checking import check, left_to_torch
 from tests.triton_executor.test_compiling import empty, sources
 from thunderlite import ops
-from thunderlite.ops.matmuls import MAX_ROWS, is_matmul
+from thunderlite.ops.matmuls import MAX_ROWS, MAX_TILED_ROWS, is_matmul
 from thunderlite.transforms.quantization import Int8WeightOnly
 from thunderlite_nvfuser.support import is_supported
 from thunderlite_triton import compiler, tiling
@@ -222,7 +222,7 @@ def test_equal_layers_compile_once(normal):
 
 
 DECLINED = {
-    "many rows": (empty(MAX_ROWS + 1, 1024), empty(1024, 1024)),
+    "many rows": (empty(MAX_TILED_ROWS + 1, 1024), empty(1024, 1024)),
     "a small weight": (empty(1, 128), empty(128, 128)),
     "a short sum": (empty(1, 16), empty(16, 8192)),
     "odd rows": (empty(1, 1024), empty(1024, 1001)),
@@ -340,3 +340,10 @@ def test_llama_decodes_as_in_eager(is_static, device):
     assert sum("mm" in kernel.name for kernel in thunderlite.last_kernels(jitted)) >= 3
     # On the CPU, transformers catches what a write to its cache raises, so PyTorch keeps that.
     assert device == "cpu" or "index_copy_" not in left_to_torch(jitted)
+
+
+def test_a_bias_that_is_too_large_raises_as_in_eager(whole):
+    bias, w = whole(2, 256), whole(256, 256)
+    for fn, args in ((torch.addmm, (whole(1, 256), w)), (torch.addmv, (w, whole(256)))):
+        with pytest.raises(RuntimeError, match=r"size|expected"):
+            jit(fn, executors=["triton"])(bias, *args)

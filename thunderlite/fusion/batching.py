@@ -30,7 +30,7 @@ def is_elementwise(nest: LoopNest) -> bool:
     """Whether its length shows nowhere but at its end, so that one body serves all lengths."""
     plain = Index.of(nest.x), Index()
     indices = [*(s.index for s in nest.stores), *(n.index for n in nest.nodes if n.index)]
-    return nest.r is None and all(index in plain for index in indices)
+    return nest.r is None and not nest.dots and all(index in plain for index in indices)
 
 
 def _form(nest: LoopNest) -> Hashable:
@@ -66,7 +66,7 @@ class _Launch:
         if form in self.forms:
             return True
         fits = len(self.forms) < _MAX_MIXED and self.nodes + len(nest.nodes) <= _MAX_MIXED_NODES
-        if nest.multiplies:
+        if nest.multiplies or nest.dots:
             return len(self.forms) < _MAX_MIXED_MATMULS
         return fits and self.is_small and _is_small(nest)
 
@@ -106,6 +106,8 @@ def _kinds(nest: LoopNest) -> list[Hashable]:
     """Small kernels mix if they want about as many threads in a block. Tiny ones don't care."""
     if nest.r is not None and nest.multiplies:
         return [("matmul", nest.r, coalescing.reduces_columns(nest))]
+    if nest.dots:
+        return [("tiles", nest.x.size // nest.dots[0].data[0], nest.dots[0].data[1])]
     kind: Hashable = "pointwise"
     if nest.r is not None and nest.reduces:
         length = min(sizes.hint(nest.r.size), 1 << 14)

@@ -111,7 +111,7 @@ class _Mover:
         nest = self.kernels[position]
         places = {n.data: self.makers[n.data] for n in _loads(nest, self.makers)}
         made = {buffer: self.kernels[i] for buffer, i in places.items()}
-        if nest.r is not None or type(nest.x.size) is not int or not made:
+        if nest.r is not None or nest.dots or type(nest.x.size) is not int or not made:
             return
         if len({(product.x, product.r) for product in made.values()}) > 1:
             return

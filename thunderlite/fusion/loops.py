@@ -14,6 +14,9 @@ Besides the elementwise prims, by name, `Node.op` is one of:
     within     `args[0]`, which is known to be from 0 to `data - 1`, as an index
     after      `args[0]`, once the checks in `args[1:]` are made
     product    `args[0] * args[1]`, as a term of a matmul, which need not be rounded by itself
+    dot        the sum over a variable `k` of `args[0] * args[1]`, for tensor cores. `data` is the
+               width of the results and the size of `k`. The first factor depends on no more of `x`
+               than its row, and the second on no more than its column.
     reduce     the reduction named `data` of `args[0]` over the kernel's reduced variable
     fold       the reduction named `data` of `args[0]` over the values of `x` in part `p`
     scatter    `args[0]`, bound for element `index` of a store's buffer, and added to it if `data`
@@ -47,6 +50,8 @@ _COSTS = {
 LIBRARY_COST = 12
 # A division, a remainder, a product and a sum.
 _NODES_PER_DIGIT = 4
+# The variable that each kind of sum runs over.
+_SUMMED = {"reduce": "r", "fold": "x", "dot": "k"}
 # The elementwise prim of each reduction.
 COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
@@ -83,8 +88,7 @@ class Node:
         self.op, self.dtype, self.args, self.index, self.data = op, dtype, args, index, data
         own = frozenset() if index is None else index.vars
         self.vars: frozenset[Var] = own.union(*(arg.vars for arg in args))
-        if op in ("reduce", "fold"):
-            gone = "r" if op == "reduce" else "x"
+        if gone := _SUMMED.get(op):
             self.vars = frozenset(var for var in self.vars if var.name != gone)
         # These count a shared operand once for each use, so they also bound what inlining makes.
         own_size = 1 if index is None else 1 + _NODES_PER_DIGIT * index.inner_digits
@@ -300,6 +304,10 @@ class LoopNest:
     def multiplies(self) -> bool:
         """Whether it computes a matmul."""
         return any(n.op == "product" for n in self.nodes)
+
+    @functools.cached_property
+    def dots(self) -> list[Node]:
+        return [n for n in self.nodes if n.op == "dot"]
 
     @property
     def folds(self) -> list[Store]:

@@ -33,7 +33,7 @@ def sums(rows: Node, matrix: Node, count: int, x: Var, r: Var) -> list[Node]:
     return [node("reduce", torch.float32, term, data="sum") for term in terms]
 
 
-def _is_light(value: Node) -> bool:
+def is_light(value: Node) -> bool:
     """Whether every block may compute it again for each element of a vector."""
     nodes = loops.walk([value])
     gathers = any(n.op in ("check", "within") for n in nodes)
@@ -49,7 +49,7 @@ def may_inline(rows: Node, shape: Sequence[Size], inputs: Container[Buffer]) -> 
         return True
     # What only follows from another kernel's results is computed there.
     made = [n for n in loads if n.data not in inputs]
-    return shape[0] == 1 and _is_light(rows) and not (made and all(n.vars for n in made))
+    return shape[0] == 1 and is_light(rows) and not (made and all(n.vars for n in made))
 
 
 def is_plain(nest: LoopNest) -> bool:
@@ -70,9 +70,9 @@ def _is_statistic(stage: LoopNest) -> bool:
     if stage.x.size != 1 or store.scatters or store.buffer.base:
         return False
     if stage.r is None:
-        return _is_light(store.value)
+        return is_light(store.value)
     is_short = type(stage.r.size) is int and stage.r.size <= _MAX_NORM_LENGTH
-    return is_short and store.value.data == "sum" and _is_light(store.value.args[0])
+    return is_short and store.value.data == "sum" and is_light(store.value.args[0])
 
 
 def with_statistics(stages: list[LoopNest]) -> list[LoopNest]:

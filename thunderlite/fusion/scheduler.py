@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from thunderlite.fusion import alignment, loops
+from thunderlite.fusion import alignment, loops, tiles
 from thunderlite.fusion.batching import batched
 from thunderlite.fusion.epilogues import with_epilogues
 from thunderlite.fusion.folding import MAX_TOTALS, with_folds
@@ -46,6 +46,7 @@ class _Group:
         # The buffers that only a later kernel can read, since no one index says where it writes.
         scattered = (s.buffer.whole for s in stores.values() if s.scatters or s.buffer.base)
         self.scattered = {storages.get(buffer, buffer) for buffer in scattered}
+        self.dots = {n for n in nodes if n.op == "dot"}
         self.totals = sum(s.value.op == "fold" for s in stores.values())
         # The positions of the stages that must run before it, and of those that must run after it.
         self.needs: set[int] = set()
@@ -83,12 +84,17 @@ class _Group:
         self.nodes |= other.nodes
         self.scattered |= other.scattered
         self.totals += other.totals
+        self.dots |= other.dots
         for mine, theirs in ((self.reads, other.reads), (self.writes, other.writes)):
             for storage, accesses in theirs.items():
                 mine.setdefault(storage, {}).update(accesses)
 
 
 def _placements(guest: _Group, host: _Group) -> Iterator[_Group]:
+    if guest.dots or (host.dots and guest.r):
+        if (guest.x, guest.r) == (host.x, host.r) and tiles.may_share(guest.dots | host.dots):
+            yield guest
+        return
     if guest.r is not None:
         if (guest.x, guest.r) == (host.x, host.r):
             yield guest
@@ -178,7 +184,10 @@ class _Scheduler:
         return False
 
     def _try_to_join(self, new: _Group, old: _Group) -> None:
-        host, guest = (new, old) if new.r is not None and old.r is None else (old, new)
+        leads = (new.r is not None and old.r is None) or (new.dots and not old.dots)
+        host, guest = (new, old) if leads else (old, new)
+        if host.r and guest.dots:
+            return
         if len(host.nodes) + len(guest.nodes - host.nodes) > _MAX_NODES:
             return
         if len({*host.reads, *host.writes, *guest.reads, *guest.writes}) > _MAX_BUFFERS:

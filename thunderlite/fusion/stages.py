@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlite import ops
-from thunderlite.fusion import coalescing, gathers, loops, products, ranges, sums, views
+from thunderlite.fusion import coalescing, gathers, loops, products, ranges, sums, tiles, views
 from thunderlite.fusion.index import Index, Var, flatten, unflatten, weighted_sum
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store, node
 from thunderlite.fusion.proofs import normal
@@ -32,6 +32,7 @@ from thunderlite.ir import (
     Trace,
     sizes,
 )
+from thunderlite.ops.matmuls import MAX_ROWS, needs_tensor_cores
 
 # A value is stored once it has this many nodes, or this many nodes or this cost and several users.
 _MAX_SIZE = 128
@@ -167,7 +168,8 @@ class Stages:
             source = _Tensor(operands[0].value, origins)
             self._tensors[result] = self._reduce(name, source, args[0].meta, args[1])
         elif name == "dot":
-            self._tensors[result] = self._dot(args[0], args[1], result)
+            multiply = self._tiled_dot if needs_tensor_cores(prim) else self._dot
+            self._tensors[result] = multiply(args[0], args[1], result)
         elif name == "cat":
             self._tensors[result] = self._cat(prim, origins)
         elif name == "scatter":
@@ -349,12 +351,26 @@ class Stages:
     def _vector(self, rows: TensorProxy) -> _Tensor:
         """The rows of a matmul, of which each block of its kernel computes what is not stored."""
         tensor = self._tensors[rows]
-        if products.may_inline(tensor.value, rows.shape, self.storages):
+        if rows.shape[0] > MAX_ROWS:
+            if tiles.is_ready(tensor.value, rows.shape):
+                return tensor
+        elif products.may_inline(tensor.value, rows.shape, self.storages):
             return tensor
         if tensor.value not in self._vectors:
             like = flatten([Index.of(var) for var in axes(rows.shape)], rows.shape)
             self._vectors[tensor.value] = self._stored(tensor, rows.meta, like)
         return self._vectors[tensor.value]
+
+    def _tiled_dot(self, rows: TensorProxy, matrix: TensorProxy, result: TensorProxy) -> _Tensor:
+        if not products.is_light(self._tensors[matrix].value):
+            self._keep(matrix)
+        left, right = self._vector(rows), self._tensors[matrix]
+        origins = tuple(dict.fromkeys((*self._origin, *right.origins)))
+        x, (length, width) = Var("x", result.numel()), matrix.shape
+        value = tiles.dot(left.value, right.value, length, x, width)
+        self._products.add(buffer := self._scratch(result.meta, result.shape, axes(result.shape)))
+        self.nests.append(LoopNest(x, None, (Store(buffer, Index.of(x), value),), origins))
+        return _Tensor(self._read(buffer))
 
     def _dot(self, rows: TensorProxy, matrix: TensorProxy, result: TensorProxy) -> _Tensor:
         """Each row has a stage. All load the same elements of the matrix, and so are joined."""

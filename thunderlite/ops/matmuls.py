@@ -1,4 +1,8 @@
-"""Lowerings of matmuls with few rows, whose time is that of reading the other matrix once."""
+"""Lowerings of the matmuls that are quicker in a generated kernel than in cuBLAS.
+
+With few rows, the time is that of reading the other matrix once. With some more and a small matrix,
+it is that of a launch, which siblings and the work that follows can then share.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,9 @@ aten = torch.ops.aten
 
 # With more rows, the arithmetic takes longer than the read unless tensor cores do it.
 MAX_ROWS = 4
+# Past one of these limits, cuBLAS measures quicker on tensor cores. See benchmarks/matmuls.py.
+MAX_TILED_ROWS = 256
+_MAX_TILED_LENGTH, _MAX_TILED_WEIGHT, _MAX_TILED_PRODUCTS = 4096, 1 << 22, 1 << 29
 # Each shape is a kernel to compile. A smaller weight is read within the time of any launch, and
 # belongs to no model whose steps are worth that.
 MIN_WEIGHT = 1 << 16
@@ -46,6 +53,17 @@ def _require_weight(x: Value, summed: int, other: int) -> None:
     require(not (x.shape[inner] % unit or meta.strides[outer] % unit or meta.offset % unit))
 
 
+def _require_small(x: Value, y: Value) -> None:
+    (rows, length), weight = x.shape, y.shape[0] * y.shape[1]
+    require(type(rows) is int and MAX_ROWS < rows <= MAX_TILED_ROWS and x.dtype in dtypes.HALVES)
+    require(type(length) is int and length % 64 == 0 and length <= _MAX_TILED_LENGTH)
+    require(weight <= _MAX_TILED_WEIGHT and rows * weight <= _MAX_TILED_PRODUCTS)
+
+
+def needs_tensor_cores(prim: BoundSymbol) -> bool:
+    return prim.sym is prims.dot and prim.output.shape[0] > MAX_ROWS
+
+
 def _is_few(count: Any) -> bool:
     return type(count) is int and 0 < count <= MAX_ROWS
 
@@ -55,7 +73,10 @@ def mm(b: Builder, x: Value, y: Value) -> Value:
     if _is_few(x.shape[0]):
         _require_weight(y, 0, 1)
         return prims.dot(x, y)
-    require(_is_few(y.shape[1]))
+    if not _is_few(y.shape[1]):
+        _require_weight(y, 0, 1)
+        _require_small(x, y)
+        return prims.dot(x, y)
     _require_weight(x, 1, 0)
     return prims.dot(y.permute((1, 0)), x.permute((1, 0))).permute((1, 0))
 
@@ -64,7 +85,7 @@ def mm(b: Builder, x: Value, y: Value) -> Value:
 def mv(b: Builder, matrix: Value, vector: Value) -> Value:
     _require_weight(matrix, 1, 0)
     row = vector.reshape((1, *vector.shape))
-    return prims.dot(row, matrix.permute((1, 0))).reshape(b.output.shape)
+    return prims.dot(row, matrix.permute((1, 0))).reshape(matrix.shape[:1])
 
 
 @lowers("bmm.default")
@@ -81,6 +102,8 @@ def bmm(b: Builder, x: Value, y: Value) -> Value:
 def _with_bias(product: Value, bias: Value, dtype: torch.dtype, beta: Any, alpha: Any) -> Value:
     """The sum is rounded once."""
     require(bias.dtype == dtype and all(type(n) in (int, float) and n == 1 for n in (beta, alpha)))
+    sizes = zip(bias.shape[::-1], product.shape[::-1])
+    require(len(bias.shape) <= len(product.shape) and all(n in (1, own) for n, own in sizes))
     return product + bias.to(product.dtype)
 
 

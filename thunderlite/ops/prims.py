@@ -336,5 +336,5 @@ def _dot_meta(rows: Any, matrix: Any) -> tuple[Shape, torch.dtype]:
     return (rows.shape[0], matrix.shape[1]), torch.float32
 
 
-# The product of a few rows and a matrix. It takes 16-bit floats too, and sums in float32.
+# The product of some rows and a matrix. It takes 16-bit floats too, and sums in float32.
 dot = _prim("dot", lambda rows, matrix: torch.mm(rows.float(), matrix.float()), _dot_meta)

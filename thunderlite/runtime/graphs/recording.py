@@ -15,7 +15,7 @@ from thunderlite.runtime.graphs import torch_internals as internals
 from thunderlite.runtime.graphs.splitting import Stretch
 
 # Smaller tensors of one dtype are copied by one launch.
-_ALONE_BYTES = 4 << 20
+_ALONE_BYTES = 16 << 20
 _JOINT_DTYPES = frozenset(
     {torch.float64, torch.float32, torch.float16, torch.bfloat16}
     | {torch.int64, torch.int32, torch.uint8, torch.bool}
