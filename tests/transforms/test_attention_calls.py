@@ -103,6 +103,12 @@ def full(q, k, value):
     return q.new_full((q.shape[2], k.shape[2]), value)
 
 
+def shifted_by_batch_and_head(q, k):
+    rows, columns = positions(q, k)
+    batches, heads = (torch.arange(n, device=q.device) for n in q.shape[:2])
+    return rows + heads[:, None, None] >= columns + batches[:, None, None, None]
+
+
 CAUSAL = [
     lower,
     filled_in_place,
@@ -119,6 +125,8 @@ OPEN = [
 ]
 NEITHER = [
     changed_through_a_view,
+    shifted_by_batch_and_head,
+    lambda q, k: lower(q, k) | q.new_ones(2, 4).triu(1).bool()[:, :, None, None],
     lambda q, k: lower(q, k).t(),
     lambda q, k: lower(q, k).float(),
     lambda q, k: full(q, k, -math.inf).triu(2),

@@ -20,7 +20,7 @@ from thunderlite.transforms.lookback import Lookback, Step, Use
 # A score that is this far below others has no weight.
 FAR_BELOW = -1e7
 
-_ROW, _COLUMN, _OTHER = (sympy.Dummy(name, integer=True) for name in ("row", "column", "other"))
+_ROW, _COLUMN = (sympy.Dummy(name, integer=True) for name in ("row", "column"))
 _LATER_COLUMN = sympy.Dummy("later", integer=True, positive=True)
 _MOST_STEPS = 200
 _POSITIONS = (torch.int64, torch.int32)
@@ -161,7 +161,8 @@ class Masks:
     def _value(self, use: Use, lengths: tuple[Size, Size], corners: _Corners) -> Any:
         shape = use.proxy.shape
         try:
-            index = [_OTHER] * (len(shape) - 2) + [_ROW, _COLUMN]
+            # A symbol each, or a batch's position would cancel a head's.
+            index = [*(sympy.Dummy(integer=True) for _ in shape[:-2]), _ROW, _COLUMN]
             index = _broadcast(index, (*shape[:-2], *lengths), shape)
             value = _Region(self._lookback, corners).element(use, index)
         except Exception:
