@@ -131,6 +131,7 @@ NEITHER = [
     lambda q, k: lower(q, k).float(),
     lambda q, k: full(q, k, -math.inf).triu(2),
     lambda q, k: full(q, k, -5).triu(1),
+    lambda q, k: torch.where(lower(q, k), full(q, k, 0).half(), q.new_full((), -1e5).expand(6, 6)),
     lambda q, k: (torch.sub(*positions(q, k)) < 5) & lower(q, k),
     lambda q, k: positions(q, k)[1] <= positions(q, k)[0] + 4,
     lambda q, k: q.new_ones(9, 9).tril()[3:9, 2:8] != 0,

@@ -60,10 +60,9 @@ def _position(value: Any) -> Any:
 
 
 def _single(value: Any, step: Step) -> torch.Tensor:
-    """It promotes dtypes as the result of `step` does."""
     if type(value) not in (bool, int, float):
         raise _Unknown
-    return torch.full((1,) * bool(step.result.ndim), value, dtype=step.result.dtype, device="cpu")
+    return torch.full((), value, dtype=step.result.dtype, device="cpu")
 
 
 class _Region:
@@ -113,7 +112,10 @@ class _Region:
     def _pointwise(self, step: Step, index: Sequence[Any]) -> Any:
         def operand(x: Any) -> Any:
             if type(x) is Use:
-                return self.element(x, _broadcast(index, step.result.shape, x.proxy.shape))
+                value = self.element(x, _broadcast(index, step.result.shape, x.proxy.shape))
+                # Having dimensions counts in the promotion of dtypes, and a view may change that.
+                is_single = isinstance(value, torch.Tensor)
+                return value.reshape((1,) * bool(x.proxy.ndim)) if is_single else value
             if isinstance(x, Proxy | torch.Tensor):
                 raise _Unknown
             return x
