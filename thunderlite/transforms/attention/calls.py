@@ -53,6 +53,9 @@ def _may_gain(call: BoundSymbol, has_copies: bool, is_fused: Predicate) -> bool:
         return False
     if not all(isinstance(t, TensorProxy) and t.ndim == 4 for t in tensors):
         return False
+    # Without a mask, kernels hide scores and find the largest before they scale them.
+    if (scale := args["scale"]) is not None and not (type(scale) in (int, float) and scale > 0):
+        return False
     # Unlike the fused ones, the math kernel has second derivatives.
     kernel = fused_kernel_among(call.operators())
     return kernel is not None and is_fused_on(tensors[0], is_fused) and not is_fused(call)
