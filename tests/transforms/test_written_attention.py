@@ -102,6 +102,15 @@ def test_hidden_rows_keep_eagers_values(is_infinite, dtype, device):
         assert is_fused(compare(added, *args, bias))
 
 
+def test_a_fill_that_overflows_gives_nan(device):
+    def fn(q, k, v, seen):
+        return (
+            torch.where(seen, q @ k.mT * 0.3, torch.full((), -1e9, device=device)).softmax(-1) @ v
+        )
+
+    compare(fn, *qkv(device, dtype=torch.float16), with_a_hidden_row(device))
+
+
 def test_masks_on_scores_of_two_shapes(device):
     def fn(q, k, v, slopes, seen):
         scores = slopes.baddbmm(q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.3).view(2, 4, 6, 6)

@@ -140,7 +140,9 @@ class Matcher:
         )
         found.maskings.append(Masking(mask, shape, dtype, number, seen))
         is_plain = mask.proxy.dtype is torch.bool and mask.proxy.device == step.result.device
-        return is_plain and hides(number, dtype)
+        # Another fill raises, or turns infinite on its way into the scores.
+        is_held = number == -math.inf or number >= torch.finfo(dtype).min
+        return is_plain and is_held and hides(number, dtype)
 
 
 def _scale(found: WrittenOut, factor: float) -> bool:
