@@ -235,3 +235,11 @@ def test_a_growing_cache_needs_no_plan_for_each_length(device):
         compare(fn, *qkv(device, groups=2, queries=1, keys=length, dtype=HALF), jitted=jitted)
     assert kernel(jitted) and not any("cudnn" in op.sym.name for op in operators(jitted))
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_copy_that_raises_does_so_as_in_eager(device):
+    def fn(q, k, v):
+        return attend(q, k, v)[0].clone(memory_format=torch.channels_last)
+
+    with pytest.raises(RuntimeError, match="rank 4"):
+        jit(fn, executors=["triton"])(*qkv(device))

@@ -38,3 +38,10 @@ def test_other_convolutions_stay(options, device):
     shapes = (2, 3, 8, 8), (6, 3 // options.get("groups", 1), 4, 4)
     args = tensors(*shapes, device=device, dtype=torch.bfloat16)
     assert convolves(compare(lambda x, w: F.conv2d(x, w, **{"stride": 4, **options}), *args))
+
+
+@pytest.mark.parametrize("executors", [[], ["triton"]], ids=str)
+def test_a_wrong_number_of_channels_raises_as_in_eager(executors, device):
+    args = tensors((2, 2, 8, 8), (8, 3, 4, 4), device=device, dtype=torch.bfloat16)
+    with pytest.raises(RuntimeError, match="to have 3 channels"):
+        jit(lambda x, w: F.conv2d(x, w, stride=4), executors=executors)(*args)

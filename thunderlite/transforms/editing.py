@@ -31,8 +31,10 @@ def operators_of(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
         yield bsym
 
 
-def is_fused_on(tensor: TensorProxy, is_fused: Predicate) -> bool:
+def is_fused_on(tensor: object, is_fused: Predicate) -> bool:
     """Whether a fuser works on tensors like this one. If none does, results stay eager's."""
+    if not isinstance(tensor, TensorProxy):
+        return False  # It stands for the result of an operator that raises.
     result = TensorProxy("result", tensor.meta.dense())
     return is_fused(bind_operator(torch.ops.aten.neg.default, tensor, output=result))
 

@@ -66,7 +66,7 @@ def attention_calls(trace: Trace, is_fused: Predicate) -> list[BoundSymbol]:
     if not (calls := list(filter(_is_call, trace.bound_symbols))):
         return []
     clones = (op for op in trace.operators() if op.sym.fn is torch.ops.aten.clone.default)
-    has_copies = any(op.output.ndim == 5 for op in clones)
+    has_copies = any(isinstance(op.output, TensorProxy) and op.output.ndim == 5 for op in clones)
     return [call for call in calls if _may_gain(call, has_copies, is_fused)]
 
 
