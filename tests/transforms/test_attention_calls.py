@@ -52,6 +52,13 @@ def test_groups_fold_into_the_queries(shape, device, monkeypatch):
     assert kernel(compare(shared, *args, padding(device, *shape)))["query"].shape == (2, 2, 6, 8)
 
 
+def test_a_folded_result_is_no_view(device, monkeypatch):
+    monkeypatch.setattr(heads, "attend_in_groups", lambda *args, **kwargs: 1 / 0)
+    jitted = jit(shared, executors=["triton"])
+    assert jitted(*qkv(device, groups=2, queries=1, keys=16))._base is None
+    assert kernel(jitted)["query"].shape == (2, 2, 2, 8)
+
+
 def tiled(q, k, v):
     k, v = (t[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2) for t in (k, v))
     return attend(q, k, v)

@@ -45,3 +45,19 @@ def test_a_wrong_number_of_channels_raises_as_in_eager(executors, device):
     args = tensors((2, 2, 8, 8), (8, 3, 4, 4), device=device, dtype=torch.bfloat16)
     with pytest.raises(RuntimeError, match="to have 3 channels"):
         jit(lambda x, w: F.conv2d(x, w, stride=4), executors=executors)(*args)
+
+
+def test_the_result_is_no_view(device):
+    def plain(x, weight):
+        return F.conv2d(x, weight, stride=4)
+
+    def hooked(x, weight):
+        result = plain(x, weight)
+        result.register_hook(lambda grad: grad * 2)
+        return result.mul_(3)
+
+    x, weight = tensors((2, 3, 8, 8), (8, 3, 4, 4), device=device, dtype=torch.bfloat16, grad=True)
+    x = x.contiguous(memory_format=torch.channels_last)
+    assert not convolves(compare(hooked, x, weight))
+    with torch.no_grad():
+        assert jit(plain, executors=["triton"])(x, weight)._base is None

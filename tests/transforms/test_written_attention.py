@@ -172,6 +172,16 @@ def test_a_hook_on_the_weights_runs(device):
     assert not is_fused(compare(fn, *qkv(device, grad=True)))
 
 
+def test_the_result_is_no_view(device):
+    def hooked(q, k, v):
+        result = by_bmm(q, k, v)
+        result.register_hook(lambda grad: grad * 2)
+        return result.mul_(3)
+
+    assert is_fused(compare(hooked, *qkv(device, grad=True)))
+    assert jit(by_bmm, executors=["triton"])(*qkv(device))._base is None
+
+
 def test_an_executor_keeps_the_call_that_it_claims(device):
     executor = OperatorExecutor("softmax")
     executor.register_operator("mine", fn=lambda x, dim: x * 0, replaces=torch.Tensor.softmax)

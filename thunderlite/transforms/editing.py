@@ -39,6 +39,12 @@ def is_fused_on(tensor: object, is_fused: Predicate) -> bool:
     return is_fused(bind_operator(torch.ops.aten.neg.default, tensor, output=result))
 
 
+def not_a_view(result: torch.Tensor) -> torch.Tensor:
+    """Views have their own rules for hooks, `detach_` and writes. No backward may need this one."""
+    own: torch.Tensor = torch.ops.aten._unsafe_view.default(result, result.shape)
+    return own
+
+
 class Editor:
     """Make it where the trace was given, and use it `in_plain_state`."""
 

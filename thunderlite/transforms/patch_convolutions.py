@@ -13,7 +13,7 @@ from torch import Tensor
 
 from thunderlite.ir import BoundSymbol, TensorProxy, Trace, trace_pass
 from thunderlite.ops.operators import named_arguments
-from thunderlite.transforms.editing import Editor, is_fused_on
+from thunderlite.transforms.editing import Editor, is_fused_on, not_a_view
 from thunderlite.transforms.rewriting import Predicate
 from thunderlite.transforms.settings import in_plain_state
 
@@ -50,7 +50,7 @@ def _as_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # The batch and the patch, then the channel and the place within the patch.
     patches = x.permute(0, *range(2, 2 * rank + 2, 2), 1, *range(3, 2 * rank + 2, 2))
     rows = F.linear(patches.reshape(-1, math.prod(weight.shape[1:])), weight.flatten(1), bias)
-    return rows.view(x.shape[0], *counts, weight.shape[0]).movedim(-1, 1)
+    return not_a_view(rows.view(x.shape[0], *counts, weight.shape[0]).movedim(-1, 1))
 
 
 def has_patch_convolutions(trace: Trace, is_fused: Predicate) -> bool:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thunderlite.ir import TensorProxy, sizes
+from thunderlite.transforms.editing import not_a_view
 from thunderlite.transforms.lookback import Lookback, Use
 
 Attend = Callable[..., Tensor]
@@ -80,7 +81,9 @@ def attend_folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **option
             mask = mask.expand(-1, heads // groups, -1, -1).reshape(mask.shape[0], 1, rows, -1)
     q = q.reshape(batch, groups, rows, width)
     result = F.scaled_dot_product_attention(q, k, v, mask, **options)
-    return result.reshape(batch, heads, length, v.shape[3])
+    result = result.reshape(batch, heads, length, v.shape[3])
+    # The kernel's backward must notice a write to its result.
+    return result if result.requires_grad else not_a_view(result)
 
 
 def ways_to_share(queries: Any, keys: Any, times: int, is_plain: bool) -> list[Attend]:

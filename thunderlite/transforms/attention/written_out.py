@@ -22,7 +22,7 @@ from thunderlite.transforms.attention.kernels import (
 from thunderlite.transforms.attention.masks import FAR_BELOW, Form, Masks
 from thunderlite.transforms.attention.matching import Masking, Matcher, WrittenOut
 from thunderlite.transforms.attention.second_derivatives import twice_differentiable
-from thunderlite.transforms.editing import Declined, Editor, is_fused_on
+from thunderlite.transforms.editing import Declined, Editor, is_fused_on, not_a_view
 from thunderlite.transforms.lookback import Step, Use
 from thunderlite.transforms.rewriting import Predicate
 from thunderlite.transforms.settings import in_plain_state
@@ -100,7 +100,7 @@ def _fused(
     if plan.takes_gradient:
         # The kernel saves its result, which a product doesn't, so the program may change it.
         result = result.clone(memory_format=torch.contiguous_format)
-    return result.flatten(0, 1)
+    return not_a_view(result.flatten(0, 1))
 
 
 class _Fuser:
