@@ -153,7 +153,7 @@ def test_a_mask_goes_only_if_the_trace_tells_its_values(build, device):
     assert (args["mask"] is not None, args["is_causal"]) == (build in NEITHER, build in CAUSAL)
 
 
-@pytest.mark.parametrize("scale", [-0.5, 0.0])
+@pytest.mark.parametrize("scale", [-0.5, 0.0, 1e-50])
 def test_a_mask_stays_unless_the_scale_is_positive(scale, device):
     jitted = compare(lambda q, k, v: attend(q, k, v, lower(q, k), scale=scale), *qkv(device))
     assert kernel(jitted)["mask"] is not None

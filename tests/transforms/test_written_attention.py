@@ -155,6 +155,7 @@ def changed_through_a_view(q, k, v):
         lambda q, k, v: (q @ k.mT).softmax(-1).transpose(0, 1) @ v.transpose(0, 1),
         lambda q, k, v: (q @ k.mT).view(2, 4, 3, 12).softmax(-1).view(2, 4, 6, 6) @ v,
         lambda q, k, v: (q @ k.mT * -0.5).softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT * 1e-50).masked_fill(~lower(q, k), -math.inf).softmax(-1) @ v,
         lambda q, k, v: (q @ k.mT).masked_fill(~lower(q, k), -3).softmax(-1) @ v,
         lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 1.0) @ v,
     ],

@@ -17,6 +17,7 @@ from thunderlite.transforms.attention.heads import Attend, Repeat
 from thunderlite.transforms.attention.kernels import (
     fit_for_kernels,
     fused_kernel_among,
+    is_safe_scale,
     without_cudnn,
 )
 from thunderlite.transforms.attention.masks import Form, Masks
@@ -53,8 +54,7 @@ def _may_gain(call: BoundSymbol, has_copies: bool, is_fused: Predicate) -> bool:
         return False
     if not all(isinstance(t, TensorProxy) and t.ndim == 4 for t in tensors):
         return False
-    # Without a mask, kernels hide scores and find the largest before they scale them.
-    if (scale := args["scale"]) is not None and not (type(scale) in (int, float) and scale > 0):
+    if args["scale"] is not None and not is_safe_scale(args["scale"]):
         return False
     # Unlike the fused ones, the math kernel has second derivatives.
     kernel = fused_kernel_among(call.operators())

@@ -27,6 +27,12 @@ def fused_kernel_among(operators: Iterable[BoundSymbol]) -> BoundSymbol | None:
     return next((op for op in operators if op.sym.name in _FUSED), None)
 
 
+def is_safe_scale(scale: object) -> bool:
+    """Kernels hold it in float32, and may hide scores or find the largest before they apply it."""
+    limits = torch.finfo(torch.float32)
+    return isinstance(scale, int | float) and limits.tiny <= scale <= limits.max
+
+
 def without_cudnn(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For lengths that keep changing, since cuDNN builds a plan for each that it meets."""
 

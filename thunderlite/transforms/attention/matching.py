@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlite.ir import Size
+from thunderlite.transforms.attention.kernels import is_safe_scale
 from thunderlite.transforms.attention.masks import Masks, hides
 from thunderlite.transforms.lookback import Lookback, Step, Use
 
@@ -72,7 +73,7 @@ class Matcher:
         if not self._take_product(found, first) or not all(self._take(found, *p) for p in pairs):
             return None
         is_aligned = all(m.shape[-2:] == weights.shape[1:] for m in found.maskings)
-        return found if is_aligned and 0 < found.scale < math.inf else None
+        return found if is_aligned and is_safe_scale(found.scale) else None
 
     def _only_moves(self, step: Step, dtype: torch.dtype) -> bool:
         if step.is_cast():
