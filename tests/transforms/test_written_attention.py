@@ -128,6 +128,32 @@ def test_an_added_mask_stays_if_gradients_are_taken(device):
     assert not is_fused(compare(fn, *qkv(device, grad=True), bias))
 
 
+def copied_into_views(x):
+    buffer = torch.zeros(x.shape, device=x.device)
+    buffer[:1].copy_(x[:1])
+    return buffer
+
+
+def added_under_a_view(x):
+    buffer = torch.zeros(x.shape, device=x.device)
+    view = buffer.view(x.shape)
+    buffer.add_(x)
+    return view
+
+
+@pytest.mark.parametrize("through", [copied_into_views, added_under_a_view])
+def test_gradients_that_come_through_a_write_to_an_alias(through, device):
+    def scaled(q, k, v):
+        return plain(through(q), k, v).mul_(2)
+
+    def biased(q, k, v, bias):
+        return (q @ k.mT + through(bias)).softmax(-1) @ v
+
+    q, k, v = qkv(device)
+    assert not is_fused(compare(biased, q, k, v, *tensors((6, 6), device=device, grad=True)))
+    assert is_fused(compare(scaled, q.requires_grad_(), k, v))
+
+
 def weights_used(q, k, v):
     weights = (q @ k.mT).softmax(-1)
     return weights @ v + weights[..., :1]
