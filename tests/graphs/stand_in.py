@@ -7,8 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from thunderlite.runtime.graphs import cuda
-from thunderlite.runtime.graphs.torch_internals import unowned
+from thunderlite.runtime.graphs import cuda, torch_internals
 from thunderlite_triton.kernel import Kernel
 
 _capturing = []
@@ -18,9 +17,24 @@ def _each(fn, tree):
     return pytree.tree_map_only(torch.Tensor, fn, tree)
 
 
+def _as_lazy_as(tensor, made):
+    torch._C._set_conj(made, tensor.is_conj())
+    torch._C._set_neg(made, tensor.is_neg())
+    return made
+
+
+def unowned(tensor):
+    return _as_lazy_as(tensor, torch_internals.unowned(tensor))
+
+
 def _duplicate(tensor):
-    memory = tensor.untyped_storage().clone()
-    return tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    place = tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return _as_lazy_as(tensor, tensor.new_empty(0).set_(*place))
+
+
+def _shares_memory(results, tensor):
+    memory = tensor.untyped_storage()
+    return all(t.untyped_storage() is memory for t in pytree.tree_leaves(results))
 
 
 class Graph(TorchDispatchMode):
@@ -30,8 +44,10 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op.is_view or op is torch.ops.aten._unsafe_view.default:
-            return op(*args, **kwargs)
+        # Below autograd, `to` and `reshape` arrive whole, and are views only by their schemas.
+        is_view = op.is_view or op is torch.ops.aten._unsafe_view.default
+        if is_view and _shares_memory(results := op(*args, **kwargs), args[0]):
+            return results
         if op is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
         if op._schema.is_mutable:

@@ -176,3 +176,19 @@ def test_graphs_go_with_the_function_and_a_pending_backward_is_still_right(devic
     assert not pools.all
     assert_same(torch.autograd.grad(loss, [*model.parameters()]), want)
     assert pools.replays == before + 1
+
+
+def test_conjugates_and_conversions(device):
+    def fn(x):
+        y = x.mH @ x.to(torch.complex128).conj().to(x.dtype)
+        return (y * x).conj(), y.conj().imag.exp()
+
+    def program(wrap):
+        run, kept = wrap(fn), []
+        for _ in range(CALLS):
+            x = torch.randn(4, 4, dtype=torch.complex64, device=device, requires_grad=True)
+            y, z = run(x)
+            kept.append((y, z, torch.autograd.grad(y.abs().sum() + z.sum(), x)))
+        return kept
+
+    replays_like_eager(program, executors=[])
