@@ -2,6 +2,7 @@ import gc
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import thunderlite
 from tests.graphs.checking import (
@@ -190,5 +191,21 @@ def test_conjugates_and_conversions(device):
             y, z = run(x)
             kept.append((y, z, torch.autograd.grad(y.abs().sum() + z.sum(), x)))
         return kept
+
+    replays_like_eager(program, executors=[])
+
+
+@pytest.mark.parametrize("pack", [torch.Tensor.to_sparse, lambda t: TwoTensor(t, t.clone())])
+def test_hooks_may_hand_the_backward_tensors_without_an_address(device, pack):
+    def program(wrap):
+        run, kept = wrap(torch.mm), []
+        for i in range(2 * CALLS):
+            x, weight = batch(device), batch(device, 8).requires_grad_()
+            with torch.autograd.graph.saved_tensors_hooks(
+                torch.clone if CALLS // 2 <= i < 3 * CALLS // 2 else pack, lambda t: t
+            ):
+                y = run(x, weight)
+            kept.append(torch.autograd.grad(y, weight, batch(device)))
+        return [(type(grad), getattr(grad, "a", grad)) for (grad,) in kept]
 
     replays_like_eager(program, executors=[])

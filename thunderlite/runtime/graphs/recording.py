@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import operator
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -66,6 +67,13 @@ def _address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def _picker(positions: list[int]) -> Callable[[list[int]], Sequence[int]]:
+    """`itemgetter` takes no empty list, and gives no sequence for a single position."""
+    if not positions:
+        return operator.itemgetter(slice(0))
+    return operator.itemgetter(*positions, positions[0])
+
+
 class Recording:
     """It reads its inputs where they lay at the capture, but for those that it copies.
 
@@ -83,7 +91,9 @@ class Recording:
         memory: cuda.Memory,
     ) -> None:
         self._read = [i for i in range(len(tensors)) if i not in copied]
-        self._addresses = [tensors[i].data_ptr() for i in self._read]
+        self._pick_read = _picker(self._read)
+        self._pick_copied = _picker([i for i in copied if tensors[i].numel()])
+        self._addresses = self._pick_read([t.data_ptr() for t in tensors])
         self._turn = _seed_lock if stretch.draws else contextlib.nullcontext()
         versions = list(map(internals.version_of, tensors))
         stand_ins: dict[int, torch.Tensor] = {}
@@ -149,7 +159,8 @@ class Recording:
         return any(i in positions for i in self._read)
 
     def fits(self, addresses: list[int]) -> bool:
-        return list(map(addresses.__getitem__, self._read)) == self._addresses
+        """A wrapper subclass has the address 0, and no copy can stand for it."""
+        return self._pick_read(addresses) == self._addresses and all(self._pick_copied(addresses))
 
     def replay(self, tensors: list[torch.Tensor], is_first: bool = False) -> list[Any]:
         """The capture has counted the writes of the first replay."""

@@ -63,8 +63,8 @@ class Runner:
             return None
         try:
             addresses = list(map(_data_ptr, tensors))
-        except TypeError:
-            return None  # A library has left out one of its results.
+        except (TypeError, RuntimeError):
+            return None  # A library has left out a result, or a hook has given a sparse tensor.
         key = (
             stream,
             internals.library_settings(),
@@ -91,6 +91,9 @@ class Runner:
         lenders = self._pools.lenders(stretch.device, stream, site.sightings.last)
         copied = self._affordable(site.sightings.wandering() - lenders.keys(), tensors)
         if site.sightings.repeats(copied | lenders.keys()) < _REPEATS * (2 if numbers else 1):
+            return None
+        # No guard has seen what a hook unpacks, and a wrapper's address is not that of its data.
+        if not all(map(torch_internals.has_plain_memory, tensors)):
             return None
         inputs = zip(stretch.trace.inputs[1:], numbers)
         values = {p.symbol: n for p, n in inputs if isinstance(p, NumberProxy) and p.symbol}
