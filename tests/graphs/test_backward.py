@@ -209,3 +209,18 @@ def test_hooks_may_hand_the_backward_tensors_without_an_address(device, pack):
         return [(type(grad), getattr(grad, "a", grad)) for (grad,) in kept]
 
     replays_like_eager(program, executors=[])
+
+
+def test_pending_calls_do_not_share_an_empty_saved_tensor(device):
+    def fn(x, weight):
+        y = x.sin() @ weight
+        return y.mul_(torch.linalg.det(weight)).sin().sum()
+
+    def program(wrap):
+        run, weight, kept = wrap(fn), batch(device, 8), []
+        for _ in range(CALLS):
+            xs = [batch(device, 0).requires_grad_() for _ in range(2)]
+            kept.append(torch.autograd.grad([run(x, weight) for x in xs], xs))
+        return kept
+
+    replays_like_eager(program, executors=[])

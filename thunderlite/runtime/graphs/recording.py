@@ -141,7 +141,9 @@ class Recording:
         # How each call gets its own tensor. A library may have left a result out.
         self._outputs: list[tuple[Any, Any]] = [(lambda _: None, None)] * len(outputs)
         for i in present:
-            make = torch.Tensor.detach if lent[i] else torch.empty_like
+            # Nothing tells whether an empty one is in use, and calls must not share its version.
+            is_shared = lent[i] and present[i].untyped_storage().nbytes()
+            make = torch.Tensor.detach if is_shared else torch.empty_like
             self._outputs[i] = make, (held if lent[i] else sources)[i]
         self._copies_out = _groups(sources)
         filled = [t for t in held.values() if t.untyped_storage().nbytes()]
