@@ -92,6 +92,20 @@ def test_each_write_happens_once_and_is_counted(device):
     replays_like_eager(program, least=CALLS)
 
 
+def test_a_write_is_counted_though_the_capture_saw_an_inference_tensor(device):
+    jitted = graphed(lambda state: state.add_(1).sin())
+    state = torch.zeros(4, device=device)
+    with torch.inference_mode():
+        # The allocator may give both the same address.
+        uncounted = torch.empty(0, device=device).set_(state.untyped_storage())
+        for _ in range(CALLS):
+            jitted(uncounted)
+        replays, version = thunderlite.graph_replays(jitted), state._version
+        jitted(state)
+    assert_same(state, torch.full_like(state, CALLS + 1))
+    assert thunderlite.graph_replays(jitted) == replays + 1 and state._version > version
+
+
 def test_an_input_that_overlaps_a_written_one_sees_the_write(device):
     def fn(whole, part):
         whole.mul_(0.5).add_(1)

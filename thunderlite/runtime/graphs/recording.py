@@ -104,7 +104,12 @@ class Recording:
 
         uses_blas = any(map(statements.may_use_blas, stretch.trace.bound_symbols))
         self._graph, outputs = memory.capture(work, uses_blas)
-        self._written = [i for i, t in enumerate(tensors) if internals.version_of(t) != versions[i]]
+        # An inference tensor shows no writes, but a later tensor at its address may count them.
+        self._written = [
+            i
+            for i, t in enumerate(tensors)
+            if internals.version_of(t) != versions[i] or (i in stretch.written and t.is_inference())
+        ]
         if any(map(internals.version_of, stand_ins.values())):
             raise Unrecordable
         self._prepare_copies_in({i: internals.unowned(t) for i, t in stand_ins.items()})

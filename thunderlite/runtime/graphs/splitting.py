@@ -37,7 +37,9 @@ class Stretch(NamedTuple):
     trace: Trace
     device: torch.device
     tensors: tuple[TensorProxy, ...]
-    # The positions of the tensors that no copy can stand for.
+    # The positions of the tensors whose memory it writes to.
+    written: frozenset[int]
+    # Those of the tensors that no copy can stand for.
     pinned: frozenset[int]
     # Those of the tensors whose layout no guard has checked.
     unguarded: tuple[int, ...]
@@ -128,6 +130,7 @@ class _Splitter:
             free_early(inner.replace(inputs=(box, *numbers))),
             device,
             tensors,
+            frozenset(i for i, p in enumerate(tensors) if storage(p) in written),
             frozenset(
                 i
                 for i, p in enumerate(tensors)
