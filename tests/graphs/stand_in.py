@@ -94,6 +94,14 @@ class Memory:
         return graph, outputs
 
 
+def _copy_each(targets, sources):
+    """On a card, this takes 16-bit floats through float32, and all NaNs come back as one."""
+    for target, source in zip(targets, sources):
+        target.copy_(source)
+        if target.dtype in (torch.float16, torch.bfloat16):
+            target.view(torch.int16).masked_fill_(target.isnan(), 0x7FFF)
+
+
 def install(monkeypatch):
     interpret = Kernel.interpret
 
@@ -111,3 +119,4 @@ def install(monkeypatch):
     monkeypatch.setattr(cuda, "stream_for", lambda device: None if _capturing else 0)
     monkeypatch.setattr(cuda, "memory", lambda device: (1 << 36, 1 << 36))
     monkeypatch.setattr(cuda, "Memory", Memory)
+    monkeypatch.setattr(torch_internals, "copy_each", _copy_each)

@@ -68,6 +68,20 @@ def test_inputs_of_any_layout_are_copied_in(device, view):
     replays_like_eager(program)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_integers_that_are_packed_into_floats_keep_their_bits(device, dtype):
+    def fn(a, b):
+        return a.view(torch.int16) ^ b.view(torch.int16), torch.cat([a, b]), torch.cat([b, a])
+
+    def program(wrap):
+        # As floats, these are all NaN.
+        packed = torch.randint(-100, 0, (CALLS, 2, 8), dtype=torch.int16, device=device)
+        run = wrap(fn)
+        return [[t.view(torch.int16) for t in run(*pair)] for pair in packed.view(dtype)]
+
+    replays_like_eager(program, executors=[])
+
+
 def test_an_input_that_is_read_by_address_is_not_copied(device):
     def program(wrap):
         run, xs = wrap(lambda x: x.as_strided((8,), (1,)).sin()), inputs(device, 8, count=2)

@@ -17,10 +17,11 @@ from thunderlite.runtime.graphs.splitting import Stretch
 
 # Smaller tensors of one dtype are copied by one launch.
 _ALONE_BYTES = 16 << 20
-_JOINT_DTYPES = frozenset(
-    {torch.float64, torch.float32, torch.float16, torch.bfloat16}
-    | {torch.int64, torch.int32, torch.uint8, torch.bool}
+_EXACT_DTYPES = frozenset(
+    {torch.float64, torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool}
 )
+# That launch takes these two through float32, which keeps all but the bits of a NaN.
+_JOINT_DTYPES = _EXACT_DTYPES | {torch.float16, torch.bfloat16}
 # A replay sets the one seed that all graphs read, and then launches.
 _seed_lock = threading.Lock()
 
@@ -40,12 +41,14 @@ def span(tensor: torch.Tensor) -> int:
     return 1 + steps if tensor.numel() else 0
 
 
-def _groups(tensors: dict[int, torch.Tensor]) -> list[tuple[list[int], list[torch.Tensor]]]:
+def _groups(
+    tensors: dict[int, torch.Tensor], joint_dtypes: Collection[torch.dtype]
+) -> list[tuple[list[int], list[torch.Tensor]]]:
     """The positions and the tensors for each launch that copies."""
     groups = collections.defaultdict(list)
     for i, tensor in tensors.items():
         if tensor.numel():
-            is_joint = tensor.nbytes <= _ALONE_BYTES and tensor.dtype in _JOINT_DTYPES
+            is_joint = tensor.nbytes <= _ALONE_BYTES and tensor.dtype in joint_dtypes
             groups[tensor.dtype if is_joint else i].append(i)
     return [(group, [tensors[i] for i in group]) for group in groups.values()]
 
@@ -95,6 +98,7 @@ class Recording:
         self._pick_copied = _picker([i for i in copied if tensors[i].numel()])
         self._addresses = self._pick_read([t.data_ptr() for t in tensors])
         self._turn = _seed_lock if stretch.draws else contextlib.nullcontext()
+        self._joint_dtypes = _EXACT_DTYPES if stretch.reads_bits else _JOINT_DTYPES
         versions = list(map(internals.version_of, tensors))
         stand_ins: dict[int, torch.Tensor] = {}
 
@@ -122,7 +126,8 @@ class Recording:
     def _prepare_copies_in(self, targets: dict[int, torch.Tensor]) -> None:
         sparse = {i: t for i, t in targets.items() if not _is_dense(t)}
         self._spans_in = [(i, t.as_strided([span(t)], [1])) for i, t in sparse.items()]
-        self._copies_in = _groups({i: t for i, t in targets.items() if i not in sparse})
+        dense = {i: t for i, t in targets.items() if i not in sparse}
+        self._copies_in = _groups(dense, self._joint_dtypes)
 
     @staticmethod
     def _check(outputs: Sequence[Any], stretch: Stretch, inputs: Sequence[torch.Tensor]) -> None:
@@ -150,7 +155,7 @@ class Recording:
             is_shared = lent[i] and present[i].untyped_storage().nbytes()
             make = torch.Tensor.detach if is_shared else torch.empty_like
             self._outputs[i] = make, (held if lent[i] else sources)[i]
-        self._copies_out = _groups(sources)
+        self._copies_out = _groups(sources, self._joint_dtypes)
         filled = [t for t in held.values() if t.untyped_storage().nbytes()]
         self._storages = list({_address(t): t.untyped_storage() for t in filled}.values())
         self._own_users = len(filled)

@@ -48,6 +48,8 @@ class Stretch(NamedTuple):
     # Whether it makes something that a backward needs.
     saves: bool
     draws: bool
+    # Whether its trace views memory as another dtype, so that a NaN may be other data.
+    reads_bits: bool
 
 
 class Interface(NamedTuple):
@@ -69,6 +71,7 @@ class _Splitter:
         self.escaping = self.aliases.storages(
             (*trees.proxies_in(results), *(p for bsym in unknown for p in bsym.inputs))
         )
+        self.reads_bits = any(op.sym.fn is torch.ops.aten.view.dtype for op in trace.operators())
         self.last_use = {p: i for i, bsym in enumerate(self.body) for p in bsym.inputs}
         self.last_use.update(dict.fromkeys(trace.outputs, len(self.body)))
         defined = (*trace.inputs, *(p for bsym in self.body for p in bsym.outputs))
@@ -140,6 +143,7 @@ class _Splitter:
             tuple(storage(p) not in self.escaping for p in outputs),
             any(storage(p) in self.saved for p in outputs),
             any(Tag.RANDOM in bsym.tags for bsym in body),
+            self.reads_bits,
         )
         symbol = Symbol("graph", make(stretch), Level.PYTHON)
         call = symbol.bind(box, *numbers, output=tuple(outputs))
