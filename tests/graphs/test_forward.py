@@ -13,7 +13,7 @@ from tests.graphs.checking import (
 )
 from tests.support import assert_same, jit
 from thunderlite.extend import OperatorExecutor
-from thunderlite.runtime.graphs import costs, recording, shelf, statements
+from thunderlite.runtime.graphs import costs, cuda, recording, shelf, statements
 
 
 def inputs(device, *shape, count=CALLS):
@@ -292,6 +292,23 @@ def test_no_capture_starts_beside_a_thread_that_uses_torch(device):
     for _ in range(2 * CALLS):
         assert_same(jitted(x), x.sin())
     assert thunderlite.graph_replays(jitted)
+
+
+def test_a_capture_lets_another_thread_wait_for_its_results(monkeypatch):
+    def logger():
+        stop.wait()
+
+    # PyTorch has one mode for the whole process.
+    stop, modes = threading.Event(), [0]
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
+    (thread := threading.Thread(target=logger)).start()
+    try:
+        with cuda._waiting_forbidden():
+            assert modes[-1] == 0
+    finally:
+        stop.set()
+        thread.join()
 
 
 def test_threads_share_a_graph(device):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tests.graphs.checking import CALLS, graphed, layers, replays_like_plain_lau
 from tests.support import assert_same, jit
 from tests.test_cases import CASES, assert_equal, observe
 from tests.test_training import loss_of
-from thunderlite.runtime.graphs import runner
+from thunderlite.runtime.graphs import cuda, runner, threads
 
 pytestmark = pytest.mark.gpu
 
@@ -52,6 +53,35 @@ def test_the_programs_own_graph_holds_plain_launches():
         x.copy_(batch())
         graph.replay()
         assert_same(y, model(x))
+
+
+def test_another_thread_reads_a_result_during_a_capture():
+    def logger():
+        begun.wait()
+        seen.append(float(x))
+
+    def work():
+        begun.set()
+        thread.join()
+        return x + 1
+
+    x, seen, begun = torch.ones((), device="cuda"), [], threading.Event()
+    (thread := threading.Thread(target=logger)).start()
+    graph, y = cuda.Memory(x.device, cuda.stream_for(x.device)).capture(work, uses_blas=False)
+    graph.replay()
+    assert (seen, y.item()) == ([1], 2)
+
+
+def test_all_goes_on_after_cuda_has_called_a_capture_off(monkeypatch):
+    monkeypatch.setattr(threads, "others_may_read_tensors", lambda: True)
+    torch.manual_seed(0)
+    x = torch.rand(4, device="cuda")
+    torch.manual_seed(0)
+    with pytest.raises(RuntimeError):
+        cuda.Memory(x.device, cuda.stream_for(x.device)).capture(lambda: x.sum().item(), False)
+    assert_same(torch.rand(4, device="cuda"), x)
+    torch.cuda.empty_cache()
+    replays_like_plain_launches(lambda jitted: [jitted(x) for _ in range(CALLS)], F.dropout)
 
 
 def test_a_change_of_the_libraries_settings_takes_effect(monkeypatch):

@@ -14,6 +14,7 @@ import torch
 
 from thunderlite.collector import collector_paused
 from thunderlite.distributed_internals import has_ranks
+from thunderlite.runtime.graphs import threads
 from thunderlite.runtime.graphs import torch_internals as internals
 
 # Each has workspaces of cuBLAS for as long as the process lives.
@@ -94,7 +95,9 @@ def _waiting_forbidden() -> Iterator[None]:
     """An operator that waits for the card then raises before CUDA can call the capture off."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
+        # The mode holds for all threads, and CUDA lets the others wait for their own streams.
+        if not threads.others_may_read_tensors():
+            torch.cuda.set_sync_debug_mode("error")
         try:
             yield
         finally:

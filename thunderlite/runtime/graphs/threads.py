@@ -42,9 +42,20 @@ def _may_use_the_card(top: FrameType, is_main: bool) -> bool:
     return any(map(_works_with_torch, _stack(top)))
 
 
-def others_may_use_the_card() -> bool:
-    own, main = threading.get_ident(), threading.main_thread().ident
+def _other_threads() -> dict[int, FrameType]:
     tops = sys._current_frames()
     # Held here, this frame would be in a cycle, and with it the tensors of its callers.
-    del tops[own]
-    return any(_may_use_the_card(top, thread == main) for thread, top in tops.items())
+    del tops[threading.get_ident()]
+    return tops
+
+
+def others_may_use_the_card() -> bool:
+    main = threading.main_thread().ident
+    return any(_may_use_the_card(top, thread == main) for thread, top in _other_threads().items())
+
+
+def others_may_read_tensors() -> bool:
+    """As a logger does by `float(loss)`. Any code may, except the standard library's."""
+    tops = (top for top in _other_threads().values() if top.f_code is not internals.BACKWARD_ENTRY)
+    packages = {_module(frame).partition(".")[0] for top in tops for frame in _stack(top)}
+    return not packages <= sys.stdlib_module_names
