@@ -80,6 +80,15 @@ def _is_costly(prim: BoundSymbol) -> bool:
     return prim.sym in (prims.scatter, prims.dot)
 
 
+def _up_to_a_byte(op: BoundSymbol, steps: Sequence[BoundSymbol]) -> set[BoundSymbol]:
+    """If an operator's indices follow from one byte each, as in pooling: the steps that don't."""
+    makes = [i for i, s in enumerate(steps) if getattr(s.output, "dtype", None) == torch.uint8]
+    if not makes or not any(p.dtype == torch.int64 for p in tensors_among(op.outputs)):
+        return set()
+    results = (s for s in steps if s.output in op.outputs and s.output.dtype != torch.int64)
+    return {*steps[: makes[-1] + 1], *results}
+
+
 class _Forward:
     def __init__(self, trace: Trace, is_fused: Callable[[BoundSymbol], bool]) -> None:
         trace, self.repeats = with_generator_states(trace)
@@ -96,7 +105,7 @@ class _Forward:
             self.positions[op], self.regions[region][position] = position, op
             self.made_by.update(dict.fromkeys(op.outputs, op))
             self.last_write.update(dict.fromkeys(self.aliases.written_by(op), position))
-        # The operators that are taken apart, since a reduction within them is worth saving.
+        # The operators that are taken apart, since something within them is worth saving.
         self.expanded: dict[BoundSymbol, tuple[BoundSymbol, ...]] = {}
         self._cheap: dict[Proxy, BoundSymbol | None] = {}
         # The storages that the forward puts in memory, whatever is saved.
@@ -122,8 +131,10 @@ class _Forward:
             if _is_view(op):
                 self._cheap.update(dict.fromkeys(op.outputs, op))
             elif proxy not in self.handed_on and self.is_repeatable(op) and self.is_fused(op):
-                for step in self._steps(op):
-                    recipe = None if _is_costly(step) else step
+                steps = self._steps(op)
+                final = _up_to_a_byte(op, steps)
+                for step in steps:
+                    recipe = None if step in final or _is_costly(step) else step
                     self._cheap.update(dict.fromkeys(step.outputs, recipe))
         return self._cheap.get(proxy)
 
@@ -131,7 +142,7 @@ class _Forward:
         if torch.Tag.pointwise in getattr(op.sym.fn, "tags", ()):
             return (op,)
         steps = op.replace(subsymbols=ops.lower(op, self.namer) or ()).flattened()
-        if not any(map(_is_costly, steps)):
+        if not any(map(_is_costly, steps)) and not _up_to_a_byte(op, steps):
             return (op,)
         self.expanded[op] = steps
         return steps

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from thunderlite.fusion import coalescing, loops, online
+from thunderlite.fusion import carrying, coalescing, loops, online
 from thunderlite.fusion.bands import Bands, bands_of, in_bands
 from thunderlite.fusion.card import Card, card_of
 from thunderlite.fusion.index import Index, Var
@@ -108,6 +108,18 @@ class _Splitter:
         if made:
             self.kernels.append(LoopNest(self.x, r, made, self.nest.origins))
 
+    def carried(self, trailing: list[Store]) -> list[Store]:
+        """What the first pass stores for the last. It may take that store from `trailing`."""
+        nest = self.nest
+        is_large = nest.r is not None and sizes.hint(nest.volume) > SMALL
+        if not (is_large and trailing) or not (value := carrying.worth_carrying(nest, trailing)):
+            return []
+        if own := carrying.own_store(nest, value):
+            trailing.remove(own)
+            return [own]
+        assert nest.r is not None
+        return [Store(self.scratch(nest.volume, value.dtype), self.place(nest.r), value)]
+
     def run(self) -> list[LoopNest]:
         nest = self.nest
         reductions = [n for n in nest.nodes if n.op == "reduce"]
@@ -119,12 +131,15 @@ class _Splitter:
         # since one may read what another overwrites.
         read = {n.data for n in loops.loads_in(store.value for store in trailing)}
         held_back = results if any(store.buffer in read for store in results) else []
+        carried = self.carried(trailing)
         for depth in range(1, last + 1):
             self.partials = {}
             mine = [n for n in reductions if nest.depths[n] == depth]
             whole = {n: online.combined(n, self.partial) for n in mine}
             first = [Store(b, self.place(self.part), n) for n, b in self.partials.items()]
+            first += carried if depth == 1 else ()
             self.add(nest.r, [*first, *(with_last if depth == last else ())], self.finished)
+            self.finished |= {s.value: loops.load(s.buffer, s.index) for s in carried}
             kept = {n: self.scratch(self.x.size, n.dtype) for n in mine}
             second = [Store(buffer, Index.of(self.x), n) for n, buffer in kept.items()]
             if depth == last and not held_back:

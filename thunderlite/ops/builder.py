@@ -124,6 +124,8 @@ class Builder:
         assert prim.meta is not None
         shape, dtype = prim.meta(*args)
         meta = TensorMeta.contiguous(map(sizes.plain, shape), dtype, self.device)
+        if prim.name == "clone":
+            meta = meta._replace(strides=tuple(args[1]))
         proxy = TensorProxy(self._namer.numbered("p"), meta)
         self.bound_symbols.append(BoundSymbol(prim, tuple(map(_unwrapped, args)), {}, proxy))
         return Value(self, proxy)

@@ -28,6 +28,7 @@ _MAX_TAPS = 25
 # A tap's place in its window is one byte: the row, and then this many bits for the column.
 _COLUMN_BITS = 4
 _PLACES_PER_ROW = 1 << _COLUMN_BITS
+_NOWHERE = 255
 
 
 class _Axis(NamedTuple):
@@ -97,10 +98,18 @@ def _tap(x: Value, axes: Sequence[_Axis], place: Sequence[int], fill: Any) -> Va
     return x
 
 
-def _holder(y: Value, axes: Sequence[_Axis], back: Sequence[int], fill: Any) -> Value:
-    """For each input, the last window that starts no later, or the one `back` windows before."""
+def _spread(y: Value, axes: Sequence[_Axis]) -> Value:
+    """The value of each window, once for each step to the next."""
     for axis in axes:
         y = stretched(y, axis.dim, axis.stride)
+    return y
+
+
+def _holder(y: Value, axes: Sequence[_Axis], back: Sequence[int], fill: Any) -> Value:
+    """For each input, the last window that starts no later, or the one `back` windows before.
+
+    `y` is spread.
+    """
     for axis, i in zip(axes, back):
         y = _sampled(y, axis.dim, axis.padding - i * axis.stride, axis.length, 1, fill)
     return y
@@ -132,10 +141,19 @@ def max_pool(b: Builder, x: Value, *settings: Any) -> tuple[Value, Value]:
         best = prims.where(wins, tap, best)
         winner = prims.where(wins, i * _PLACES_PER_ROW + j, winner)
     # The indices follow from this byte, so it is all that a backward pass needs saved.
-    winner = winner.to(torch.uint8).to(torch.int32)
+    winner = prims.clone(winner.to(torch.uint8), b.output[1].strides).to(torch.int32)
     row = _starts(b, rows, x.ndim) + prims.bitwise_right_shift(winner, _COLUMN_BITS) * rows.dilation
     column = _starts(b, columns, x.ndim) + (winner & (_PLACES_PER_ROW - 1)) * columns.dilation
     return best, row * columns.length + column
+
+
+def _as_places(b: Builder, indices: Value, axes: Sequence[_Axis]) -> Value:
+    """Where they lie from the starts of their windows."""
+    line = indices / axes[1].length
+    row = line - _starts(b, axes[0], indices.ndim)
+    column = indices - line * axes[1].length - _starts(b, axes[1], indices.ndim)
+    is_near = ((row | column) & -_PLACES_PER_ROW).eq(0)
+    return prims.where(is_near, row * _PLACES_PER_ROW + column, _NOWHERE).to(torch.uint8)
 
 
 @lowers("max_pool2d_with_indices_backward")
@@ -143,10 +161,25 @@ def max_pool_backward(b: Builder, grad: Value, x: Value, *rest: Any) -> Value:
     *settings, _, indices = rest
     rows, columns = axes = _axes(x.shape, grad.shape, *settings)
     require(indices.shape == grad.shape and indices.dtype == torch.int64)
-    here = b.iota(rows.length * columns.length).to(torch.int32).reshape(x.shape[-2:])
-    grad, indices = floats(grad), indices.to(torch.int32)
+    grad, indices = _spread(floats(grad), axes), indices.to(torch.int32)
+    # Each index is read by all inputs of its window, so it is narrowed first where that can be.
+    is_narrow = all(axis.overlaps * axis.stride < _PLACES_PER_ROW for axis in axes)
+    winners = _spread(_as_places(b, indices, axes) if is_narrow else indices, axes)
+
+    def wins(back: Sequence[int]) -> Value:
+        if not is_narrow:
+            here = b.iota(rows.length * columns.length).to(torch.int32).reshape(x.shape[-2:])
+            return _holder(winners, axes, back, -1).eq(here)
+        row, column = (
+            prims.fmod(_along(b, axis, x.ndim, axis.length) + axis.padding, axis.stride)
+            + i * axis.stride
+            for axis, i in zip(axes, back)
+        )
+        own = (row * _PLACES_PER_ROW + column).to(torch.uint8)
+        return _holder(winners, axes, back, _NOWHERE).eq(own)
+
     return _added(
-        prims.where(_holder(indices, axes, back, -1).eq(here), _holder(grad, axes, back, 0), 0)
+        prims.where(wins(back), _holder(grad, axes, back, 0), 0)
         for back in reversed(_places(rows.overlaps, columns.overlaps))
     )
 
@@ -193,7 +226,7 @@ def avg_pool(
 def avg_pool_backward(b: Builder, grad: Value, x: Value, *rest: Any) -> Value:
     kernel, stride, padding, _, with_padding, override = rest
     grad, axes = floats(grad), _axes(x.shape, grad.shape, kernel, stride, padding)
-    shares = grad / _divisor(b, grad, axes, with_padding, override)
+    shares = _spread(grad / _divisor(b, grad, axes, with_padding, override), axes)
 
     def share(back: Sequence[int]) -> Value:
         term = _holder(shares, axes, back, 0)
