@@ -26,11 +26,14 @@ from thunderlite.transforms.assumptions import without_size_conditions
 from thunderlite.transforms.attention.calls import attention_calls, simplify_attention
 from thunderlite.transforms.attention.second_derivatives import with_plain_kernels
 from thunderlite.transforms.attention.written_out import fuse_attention, may_have_written_attention
+from thunderlite.transforms.channels_last import has_convolutions_to_turn, turn_convolutions
+from thunderlite.transforms.folded_sums import fold_sums, has_large_products
 from thunderlite.transforms.free_early import free_early
 from thunderlite.transforms.functionalize import functionalize
 from thunderlite.transforms.late_waits import has_collectives, wait_late
 from thunderlite.transforms.patch_convolutions import convolve_patches, has_patch_convolutions
 from thunderlite.transforms.seeded_random import seed_random_operators
+from thunderlite.transforms.stem_convolutions import deepen_stems, has_stem_convolutions
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,13 @@ def _rewrite(traces: list[Trace], claimer: Claimer) -> None:
         _run(traces, fuse_attention, claimer.is_fused, claimer.is_replaced)
     if has_patch_convolutions(traces[-1], claimer.is_fused):
         _run(traces, convolve_patches, claimer.is_fused, claimer.is_replaced)
+    if has_stem_convolutions(traces[-1], claimer.is_fused):
+        _run(traces, deepen_stems, claimer.is_fused, claimer.is_replaced)
 
 
-def _simplify(traces: list[Trace], claimer: Claimer, all_pure: bool = False) -> None:
+def _simplify(
+    traces: list[Trace], claimer: Claimer, is_forward: bool = False, all_pure: bool = False
+) -> None:
     _run(
         traces,
         functionalize,
@@ -94,6 +101,8 @@ def _simplify(traces: list[Trace], claimer: Claimer, all_pure: bool = False) -> 
     _run(traces, cse)
     _run(traces, seed_random_operators, claimer.is_fused, claimer.is_replaced)
     _run(traces, dce)
+    if has_convolutions_to_turn(traces[-1], claimer.is_fused):
+        _run(traces, turn_convolutions, claimer.is_fused, claimer.is_replaced, is_forward)
 
 
 def _execute(traces: list[Trace], claimer: Claimer, options: Options) -> list[Any]:
@@ -101,6 +110,8 @@ def _execute(traces: list[Trace], claimer: Claimer, options: Options) -> list[An
     if has_unaligned_matmuls(traces[-1]):
         _run(traces, align_matmuls, claimer.is_fused, claimer.is_replaced)
         _run(traces, cse)
+    if has_large_products(traces[-1]):
+        _run(traces, fold_sums, claimer.is_fused, claimer.is_replaced)
     _run(traces, claim, claimer)
     _run(traces, dce)
     _run(traces, fuse, claimer)
@@ -137,7 +148,9 @@ def compile_traces(
         stages = stages._replace(join=join, backwards=backwards)
         traces.append(with_plain_kernels(forward))
         # A checkpoint can recompute only what is pure.
-        _simplify(traces, claimer, all_pure=any(b.region is not None for b in backwards))
+        _simplify(
+            traces, claimer, is_forward=True, all_pure=any(b.region is not None for b in backwards)
+        )
         _run(traces, autograd.save_or_recompute, backwards, claimer.is_fused, compile_backward)
         # Values that are no longer saved may now be merged.
         _run(traces, cse)

@@ -17,6 +17,7 @@ from thunderlite.ir import (
     trees,
 )
 from thunderlite.ir.aliases import dependencies_first
+from thunderlite.transforms.channels_last import is_twin_of, original_of
 
 if TYPE_CHECKING:
     from thunderlite.autograd.replay import Derivative
@@ -80,7 +81,11 @@ class Recomputation:
                 "compiled forward has not saved."
             )
         swaps = {p: self._values[p] for p in needed if self._values[p] is not p}
-        own = [bsym.substituted(swaps) for bsym in trace.bound_symbols]
+        # The trace counts on the layout that eager would have saved.
+        turned = {p: p.renamed(f"{p.name}_plain") for p in swaps if is_twin_of(swaps[p], p)}
+        own = [original_of(swaps[p], plain) for p, plain in turned.items()]
+        swaps.update(turned)
+        own += (bsym.substituted(swaps) for bsym in trace.bound_symbols)
         output = trees.substitute(trace.output, swaps)
         roots = (*self._first, *own, *self._recipes_of(trees.proxies_in(output)))
         steps = dependencies_first(roots, lambda s: self._recipes_of(s.inputs))

@@ -47,7 +47,7 @@ class Costs:
 
     def _products(self, op: BoundSymbol) -> int:
         name = op.sym.name
-        if name in ("mm", "bmm", "addmm", "baddbmm"):
+        if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
             return self._count((*op.output.shape, op.args[-1].shape[-2]))
         if name == "convolution":
             return self._count((*op.output.shape, *op.args[1].shape[1:]))

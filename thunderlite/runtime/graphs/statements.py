@@ -15,7 +15,7 @@ from thunderlite.ops.operators import named_arguments
 # Neither tags nor schemas say whether an operator waits for the card, reads the host's memory or
 # keeps a plan that may be freed, as FFTs and solvers do. These families do none of that.
 _LIBRARIES = re.compile(
-    r"(add|badd)?b?mm|(add)?mv|v?dot|_(addmm_activation|int_mm|scaled_mm)|convolution(_backward)?"
+    r"(add|badd)?b?mm_?|(add)?mv|v?dot|_(addmm_activation|int_mm|scaled_mm)|convolution(_backward)?"
     r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?|_(safe|log)_softmax"
     r"|(_?native|cudnn|_fused)_\w+_norm(_legit\w*|_backward)?|native_dropout(_backward)?"
     r"|\w*(pool|pad|upsample|grid_sampler)\w*|embedding_dense_backward|_index_put_impl_"
