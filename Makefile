@@ -45,5 +45,9 @@ bench: setup
 	$(PY) benchmarks/llama_forward.py
 	$(PY) benchmarks/training.py
 	$(PY) benchmarks/models.py
+	$(PY) benchmarks/models.py --workloads t5_train swin_infer efficientnet_train
+	$(PY) benchmarks/generation.py
+	$(PY) benchmarks/long_runs.py
+	$(PY) benchmarks/matmuls.py
 	$(PY) benchmarks/host_path.py
 	$(PY) benchmarks/long_chain.py

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.connection
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,20 +23,29 @@ def wrap(name: str, model: Any) -> Any:
     return torch.compile(model, fullgraph=True) if name == "torch.compile" else model
 
 
-def _contend(measure: Callable[..., Any], entry: Any, ready: Any, turn: Any, results: Any) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update({key: os.path.join(folder, key) for key in CACHE_VARIABLES})
-        results.put((entry, measure(entry, ready, turn)))
+def _contend(measure: Callable[..., Any], entry: Any, caches: str, *shared: Any) -> None:
+    ready, turn, results = shared
+    folder = os.path.join(caches, re.sub(r"\W+", "_", str(entry)))
+    os.environ.update({key: os.path.join(folder, key) for key in CACHE_VARIABLES})
+    results.put((entry, measure(entry, ready, turn)))
 
 
-def contest(measure: Callable[..., Any], entries: Sequence[Any]) -> dict[Any, Any]:
+def contest(
+    measure: Callable[..., Any], entries: Sequence[Any], caches: str | None = None
+) -> dict[Any, Any]:
     """The result of `measure(entry, barrier, lock)` for each entry.
 
     They make their first calls at the same time, and take the lock to be timed one after another.
+    An entry finds in the folder `caches` what it has left there in an earlier contest.
     """
+    if caches is None:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+            return contest(measure, entries, caches)
     context = multiprocessing.get_context("spawn")
     shared = context.Barrier(len(entries)), context.Lock(), context.Queue()
-    processes = [context.Process(target=_contend, args=(measure, e, *shared)) for e in entries]
+    processes = [
+        context.Process(target=_contend, args=(measure, e, caches, *shared)) for e in entries
+    ]
     for process in processes:
         process.start()
     results: dict[Any, Any] = {}

@@ -1,4 +1,4 @@
-"""Six whole models: eager, the modes of torch.compile, and thunderlite.
+"""Whole models: eager, the modes of torch.compile, and thunderlite.
 
 Each contender has a process of its own, with empty caches. Those of a model make their first calls
 at the same time, and are then timed one after another.
@@ -8,21 +8,27 @@ from __future__ import annotations
 
 import argparse
 import copy
+import gc
+import json
 import statistics
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from contest import contest, print_kernels
 from measure import kernel_times, step_time, timed
-from workloads import WORKLOADS, Workload
+from workloads import HEADLINE, WORKLOADS, Step, Workload
 
 PEERS = ("default", "reduce-overhead")
 OURS = {"thunderlite": None, "thunderlite-no-cudagraphs": False}
 CONTENDERS = ("eager", *PEERS, "max-autotune", *OURS)
-# Enough for any contender to have captured its graphs.
-_WARM_UP = 4
-_BATCH_SECONDS = 0.2
+# Enough for any contender to have captured its graphs, and for ours to have its quick guards.
+_WARM_UP = 10
+# Enough for the step that is checked to run by graphs.
+_BEFORE_CHECK = 4
+_BATCH_SECONDS = 0.15
 
 
 class Figures(NamedTuple):
@@ -45,7 +51,7 @@ def wrap(contender: str, model: Any) -> Any:
 def _outcome(workload: Workload, model: Any, run: Any, may_autocast: bool) -> list[torch.Tensor]:
     torch.manual_seed(1)
     step = workload.step(model, run, may_autocast)
-    for _ in range(_WARM_UP):
+    for _ in range(_BEFORE_CHECK):
         step()
     return [step(), *(p.grad for p in model.parameters() if p.grad is not None)]
 
@@ -65,36 +71,53 @@ def error_of(workload: Workload, model: Any, run: Any) -> float:
     return float((squares[0] / squares[1]).sqrt())
 
 
-def contend(entry: tuple[str, str], ready: Any, turn: Any) -> Figures:
-    workload, contender = WORKLOADS[entry[0]], entry[1]
+def _first_call(entry: tuple[str, str], ready: Any) -> tuple[Any, Any, Step, float]:
+    workload = WORKLOADS[entry[0]]
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = workload.make()
-    step = workload.step(model, run := wrap(contender, model), True)
+    step = workload.step(model, run := wrap(entry[1], model), True)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     ready.wait()
-    first_call = timed(step)[1]
-    for _ in range(_WARM_UP):
-        step()
+    return model, run, step, timed(step)[1]
+
+
+def _give_memory_back(model: Any) -> None:
+    model.zero_grad()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def contend(entry: tuple[str, str], ready: Any, turn: Any) -> Figures:
+    (name, contender), (model, run, step, first_call) = entry, _first_call(entry, ready)
+    _give_memory_back(model)
     ready.wait()
     with turn:
+        for _ in range(_WARM_UP):
+            step()
         calls = max(3, round(_BATCH_SECONDS / timed(step)[1]))
         seconds, reserved = step_time(step, calls), torch.cuda.max_memory_reserved()
         kernels = kernel_times(step)
-    replays = sys.modules["thunderlite"].graph_replays(run) if contender in OURS else None
-    # The float32 model needs the room.
-    del step
-    model.zero_grad()
-    torch.cuda.empty_cache()
+        replays = sys.modules["thunderlite"].graph_replays(run) if contender in OURS else None
+        del step
+        if contender not in ("eager", *OURS):
+            # Its graphs hold memory that the float32 models need.
+            torch.compiler.reset()
+            del run
+        _give_memory_back(model)
     ready.wait()
     if contender not in ("eager", *OURS):
         return Figures(seconds, first_call, reserved, None, replays, kernels)
     with turn:
-        error = error_of(workload, model, run)
-        model.zero_grad()
-        torch.cuda.empty_cache()
+        error = error_of(WORKLOADS[name], model, run)
+        del run
+        _give_memory_back(model)
     return Figures(seconds, first_call, reserved, error, replays, kernels)
+
+
+def start_again(entry: tuple[str, str], ready: Any, turn: Any) -> float:
+    return _first_call(entry, ready)[-1]
 
 
 def print_rows(name: str, row: dict[str, Figures]) -> None:
@@ -109,9 +132,9 @@ def print_leads(results: dict[str, dict[str, Figures]]) -> None:
     """Over whichever of the two peers has the quicker step."""
     steps, first_calls = {}, []
     for name, row in results.items():
-        if "thunderlite" not in row or not row.keys() >= set(PEERS):
+        if "thunderlite" not in row or not (peers := [row[mode] for mode in PEERS if mode in row]):
             return
-        peer = min((row[mode] for mode in PEERS), key=lambda figures: figures.step)
+        peer = min(peers, key=lambda figures: figures.step)
         steps[name] = peer.step / row["thunderlite"].step
         first_calls.append(peer.first_call / row["thunderlite"].first_call)
     mean = statistics.geometric_mean
@@ -119,13 +142,47 @@ def print_leads(results: dict[str, dict[str, Figures]]) -> None:
     print(f"Geometric mean: step {mean(steps.values()):.2f}x, first call {mean(first_calls):.1f}x")
 
 
+def print_warm_starts(names: list[str], caches: str) -> None:
+    found = contest(start_again, [(n, c) for n in names for c in ("eager", "thunderlite")], caches)
+    print("\n| First call in a new process (s) | eager | thunderlite, warm cache |")
+    print("| --- " * 3 + "|")
+    for name in names:
+        print(f"| {name} | {found[name, 'eager']:.1f} | {found[name, 'thunderlite']:.1f} |")
+
+
+def save(results: dict[str, dict[str, Figures]], path: Path) -> None:
+    models = {name: {c: f._asdict() for c, f in row.items()} for name, row in results.items()}
+    path.write_text(json.dumps({"card": torch.cuda.get_device_name(), "models": models}))
+
+
+def are_right(results: dict[str, dict[str, Figures]]) -> bool:
+    wrong = [
+        name
+        for name, row in results.items()
+        for contender in OURS.keys() & row.keys()
+        if "eager" in row and not row[contender].error <= 1.5 * row["eager"].error  # type: ignore[operator]
+    ]
+    if wrong:
+        print(f"Further from float32 than eager is: {', '.join(wrong)}.")
+    return not wrong
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        default=list(HEADLINE),
+        help=f"of {', '.join(WORKLOADS)}; those that are joined by + share the card",
+    )
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:-1])
-    parser.add_argument("--together", type=int, default=1, help="how many models share the card")
     parser.add_argument("--kernels", action="store_true", help="also list the GPU time by kernel")
+    parser.add_argument("--no-warm-start", action="store_true", help="leave out the second process")
+    parser.add_argument("--save", type=Path, help="where to write the figures, for models_chart.py")
     options = parser.parse_args()
+    groups = [group.split("+") for group in options.workloads]
+    if unknown := {name for group in groups for name in group} - WORKLOADS.keys():
+        parser.error(f"there is no workload named {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         print("models needs a CUDA GPU, and there is none.")
         return 0
@@ -133,24 +190,21 @@ def main() -> int:
     print("| | | Step (ms) | First call (s) | Peak reserved (GiB) | Error against fp32 | Graphs |")
     print("| --- " * 7 + "|")
     results: dict[str, dict[str, Figures]] = {}
-    for start in range(0, len(options.workloads), options.together):
-        names = options.workloads[start : start + options.together]
-        found = contest(contend, [(name, c) for name in names for c in options.contenders])
-        for name in names:
-            results[name] = {c: found[name, c] for c in options.contenders}
-            print_rows(name, results[name])
-    print_leads(results)
-    wrong = []
-    for name, row in results.items():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        for names in groups:
+            found = contest(contend, [(n, c) for n in names for c in options.contenders], caches)
+            for name in names:
+                results[name] = {c: found[name, c] for c in options.contenders}
+                print_rows(name, results[name])
+            if options.save:
+                save(results, options.save)
+        print_leads(results)
+        if "thunderlite" in options.contenders and not options.no_warm_start:
+            print_warm_starts(list(results), caches)
+    for name, row in results.items() if options.kernels else ():
         for contender, figures in row.items():
-            if options.kernels:
-                print_kernels(f"{name}, {contender}", figures.kernels, 20)
-            is_checked = contender in OURS and "eager" in row
-            if is_checked and not figures.error <= 1.5 * row["eager"].error:  # type: ignore[operator]
-                wrong.append(name)
-    if wrong:
-        print(f"Further from float32 than eager is: {', '.join(wrong)}.")
-    return int(bool(wrong))
+            print_kernels(f"{name}, {contender}", figures.kernels, 20)
+    return int(not are_right(results))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Six stock models with random weights, and one step of each."""
+"""Stock models with random weights, and one step of each."""
 
 from __future__ import annotations
 
@@ -64,6 +64,26 @@ def resnet() -> Any:
     return timm.create_model("resnet50").to(memory_format=torch.channels_last)
 
 
+def t5() -> Any:
+    """At the shapes of T5 base."""
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+    return T5ForConditionalGeneration(T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0))
+
+
+def swin() -> Any:
+    import timm
+
+    return timm.create_model("swin_tiny_patch4_window7_224").to(torch.bfloat16).eval()
+
+
+def efficientnet() -> Any:
+    import timm
+
+    return timm.create_model("efficientnet_b0")
+
+
 def _weight(model: Any) -> torch.Tensor:
     return next(model.parameters())
 
@@ -98,7 +118,9 @@ def _language_training(shape: tuple[int, int], is_mixed: bool) -> Callable[..., 
 
 
 def _image_training(model: Any, run: Any, may_autocast: bool) -> Step:
-    images = _images(model).contiguous(memory_format=torch.channels_last)
+    images = _images(model)
+    if not _weight(model).is_contiguous():
+        images = images.contiguous(memory_format=torch.channels_last)
     labels = torch.randint(0, 1000, images.shape[:1], device=images.device)
     return _training(
         model, may_autocast, lambda: torch.nn.functional.cross_entropy(run(images), labels)
@@ -134,7 +156,7 @@ def _classifying(model: Any, run: Any, may_autocast: bool) -> Step:
     return torch.no_grad()(lambda: run(images))
 
 
-WORKLOADS = {
+HEADLINE = {
     "llama_train": Workload(llama, _language_training((2, 2048), is_mixed=False)),
     "llama_decode": Workload(lambda: llama().eval(), _decoding),
     "gpt2_train": Workload(gpt2, _language_training((8, 1024), is_mixed=True)),
@@ -142,3 +164,10 @@ WORKLOADS = {
     "vit_infer": Workload(vit, _classifying),
     "resnet_train": Workload(resnet, _image_training),
 }
+# Other kinds of architecture, which keep the rewrites from fitting only those above.
+OTHERS = {
+    "t5_train": Workload(t5, _language_training((8, 256), is_mixed=True)),
+    "swin_infer": Workload(swin, _classifying),
+    "efficientnet_train": Workload(efficientnet, _image_training),
+}
+WORKLOADS = HEADLINE | OTHERS

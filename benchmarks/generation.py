@@ -1,0 +1,67 @@
+"""Tokens a second of transformers' `generate()`, from the prompt to the last token.
+
+With a static cache on a GPU, transformers applies `torch.compile` to decoding by itself.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from typing import Any
+
+import torch
+from contest import CONTENDERS, contest, wrap
+from measure import timed
+from workloads import llama
+
+_PROMPT, _NEW = 128, 128
+_CACHES = ("dynamic", "static")
+
+
+def contend(entry: tuple[str, str], ready: Any, turn: Any) -> tuple[float, float, list[int]]:
+    cache, contender = entry
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = llama().eval()
+        ids = torch.randint(model.config.vocab_size, (1, _PROMPT))
+    run = wrap(contender, model) if contender == "thunderlite" else model
+    options = {"min_new_tokens": _NEW, "max_new_tokens": _NEW, "pad_token_id": 0}
+    options |= {"cache_implementation": cache, "disable_compile": contender == "eager"}
+
+    def generate() -> list[int]:
+        mask = torch.ones_like(ids)
+        return run.generate(ids, attention_mask=mask, do_sample=False, **options)[0].tolist()
+
+    ready.wait()
+    first = timed(generate)[1]
+    generate()
+    ready.wait()
+    with turn:
+        runs = [timed(generate) for _ in range(1 if contender == "eager" else 3)]
+    return _NEW / statistics.median(seconds for _, seconds in runs), first, runs[-1][0][_PROMPT:]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        print("generation needs a CUDA GPU, and there is none.")
+        return
+    entries = [
+        (cache, c) for cache in _CACHES for c in dict.fromkeys(["eager", *options.contenders])
+    ]
+    entries = [entry for entry in entries if entry != ("dynamic", "torch.compile")]
+    found = contest(contend, entries)
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    print("| Cache | | Tokens a second | First call (s) | Tokens as eager's, from the start |")
+    print("| --- " * 5 + "|")
+    for cache, contender in entries:
+        rate, first, tokens = found[cache, contender]
+        pairs = enumerate(zip(tokens, found[cache, "eager"][2]))
+        same = next((i for i, (own, eagers) in pairs if own != eagers), _NEW)
+        print(f"| {cache} | {contender} | {rate:.0f} | {first:.1f} | {same} |")
+
+
+if __name__ == "__main__":
+    main()
