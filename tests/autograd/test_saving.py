@@ -213,3 +213,21 @@ def test_a_checkpoint_repeats_batch_norms_and_writes_to_slices(executor, device)
     agree(program, executor, rtol=1e-3, atol=1e-3)
     x = leaf(256, 8, device=device)
     assert sum(saved_beyond_inputs(make(), x, executor=executor)) < x.nbytes / 4
+
+
+def test_a_batch_norms_result_is_made_again_though_its_statistics_change(device):
+    def make():
+        torch.manual_seed(0)
+        layers = torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3), torch.nn.SiLU()
+        return torch.nn.Sequential(*layers, torch.nn.Conv2d(3, 1, 1)).to(device, torch.float64)
+
+    def state(model):
+        # The second call changes the running statistics before the first one's backward.
+        (model(x).square().sum() + model(x * 2).sum()).backward()
+        return [*(p.grad for p in model.parameters()), *model.buffers()]
+
+    x = torch.randn(4, 2, 5, 6, device=device, dtype=torch.float64)
+    jitted = thunderlite.jit(make(), executors=["triton"], fullgraph=True)
+    torch.testing.assert_close(state(jitted), state(make()))
+    saved = thunderlite.last_traces(jitted)[-1].output[1]
+    assert sum(p.shape == (4, 3, 5, 6) for p in saved) == 2

@@ -51,6 +51,8 @@ _LAST_RESORT = 1 << 60
 # In halves of a tensor's size. Saving costs a read and the memory, and maybe a write. Computing a
 # value again for a library call costs a write, and a launch.
 _SAVE, _WRITE, _REWRITE = 4, 2, 3
+# A convolutional network waits for memory and not for products, so there a pass counts in full.
+_REWRITE_IMAGE = 5
 # Any other step costs this part of that, so that of two equal cuts the later one wins.
 _STEP = 64
 
@@ -116,12 +118,12 @@ class _Forward:
         self._find_writes()
 
     def is_repeatable(self, op: BoundSymbol) -> bool:
-        """Whether it would give the same values after the forward, and do nothing else."""
-        if _is_view(op):
-            return True
-        if op.writes or not _has_no_effect(op):
-            return False
-        storages = self.aliases.storages((*op.inputs, *op.outputs))
+        """Whether the same inputs would give the same values again, and it does nothing else."""
+        return not op.writes and _has_no_effect(op) and self._stay(op.outputs, op)
+
+    def _stay(self, values: Sequence[Proxy], op: BoundSymbol) -> bool:
+        """Whether nothing writes to them from `op` on."""
+        storages = self.aliases.storages(values)
         return all(self.last_write.get(s, -1) < self.positions[op] for s in storages)
 
     def cheap_recipe(self, proxy: Proxy) -> BoundSymbol | None:
@@ -133,8 +135,13 @@ class _Forward:
             elif proxy not in self.handed_on and self.is_repeatable(op) and self.is_fused(op):
                 steps = self._steps(op)
                 final = _up_to_a_byte(op, steps)
+                # A batch norm's running statistics change, but its result doesn't need them.
+                stale = {p for p in op.inputs if not self._stay([p], op)}
+                if any(_is_view(s) and not stale.isdisjoint(s.inputs) for s in steps):
+                    return None
                 for step in steps:
-                    recipe = None if step in final or _is_costly(step) else step
+                    is_stale = not stale.isdisjoint(step.inputs)
+                    recipe = None if step in final or is_stale or _is_costly(step) else step
                     self._cheap.update(dict.fromkeys(step.outputs, recipe))
         return self._cheap.get(proxy)
 
@@ -172,19 +179,24 @@ class _Forward:
         return steps_to_repeat(statements, values, self.aliases, self.last_write, _has_no_effect)
 
 
-def _read_by_libraries(backward: Backward) -> set[Proxy]:
-    """The values of the forward that its backward needs in memory."""
+def _read_by_libraries(backward: Backward) -> dict[Proxy, int]:
+    """The values of the forward that its backward needs in memory, and the cost of making them."""
     if backward.whole is None:
-        return set()
+        return {}
     trace = backward.whole.trace
     aliases = Aliases(trace)
     work = (op for op in trace.bound_symbols if not _is_view(op))
     calls = (op for op in work if is_matmul(op) or not ops.has_lowering(op.sym))
-    return {s for op in calls for s in aliases.storages(op.inputs)}
+    prices = {s: _REWRITE for op in calls for s in aliases.storages(op.inputs)}
+    images = (op.args[1] for op in trace.bound_symbols if op.sym.name == "convolution_backward")
+    return prices | dict.fromkeys(aliases.storages(images), _REWRITE_IMAGE)
 
 
 def _minimum_cut(
-    forward: _Forward, needed: Sequence[Any], in_memory: set[Proxy], cost: Callable[[Any], int]
+    forward: _Forward,
+    needed: Sequence[Any],
+    in_memory: dict[Proxy, int],
+    cost: Callable[[Any], int],
 ) -> tuple[list[TensorProxy], dict[Proxy, BoundSymbol]]:
     """What to save, and how to get the rest. The sink's side of the cut is the backward's."""
     network, recipes = Network(), {}
@@ -199,7 +211,7 @@ def _minimum_cut(
             continue
         recipes[value] = recipe
         if not is_view:
-            rewrite = _REWRITE * value.nbytes() * (value in in_memory)
+            rewrite = in_memory.get(value, 0) * value.nbytes()
             network.add("source", (value, "made"), rewrite + 2 * value.nbytes() // _STEP + 1)
         for source in tensors_among(recipe.inputs):
             network.add(source, recipe)
@@ -228,14 +240,15 @@ def save_or_recompute(
     # For each backward: what it runs first, and its values of the forward from there on.
     starts: dict[Backward, tuple[list[BoundSymbol], list[Any]]] = {}
     wanted: list[Any] = []
-    in_memory: set[Proxy] = set()
+    in_memory: dict[Proxy, int] = {}
     for backward in backwards:
         first: list[BoundSymbol] = []
         own = [now[p] for p in backward.needed]
         if backward.region is not None:
             first, own = forward.checkpointed(own, backward.region)
         else:
-            in_memory |= aliases.storages(now[p] for p in _read_by_libraries(backward) if p in now)
+            read = _read_by_libraries(backward).items()
+            in_memory |= {aliases.storage(now[p]): price for p, price in read if p in now}
         starts[backward] = first, own
         wanted += free_tensors(first, own)
     exposed = aliases.storages((*trace.inputs, *results)) - aliases.storages(wanted)
