@@ -18,7 +18,18 @@ _PROMPT, _NEW = 128, 128
 _CACHES = ("dynamic", "static")
 
 
-def contend(entry: tuple[str, str], ready: Any, turn: Any) -> tuple[float, float, list[int]]:
+@torch.no_grad()
+def _shortfall(model: Any, tokens: torch.Tensor) -> float:
+    """How far eager's logit for a chosen token is below its best, at most, in standard deviations.
+
+    Random weights leave near ties, so any two ways to round soon choose different tokens.
+    """
+    logits = model(tokens).logits[0, _PROMPT - 1 : -1].float()
+    chosen = logits.gather(1, tokens[0, _PROMPT:, None])[:, 0]
+    return float(((logits.amax(1) - chosen) / logits.std(1)).max())
+
+
+def contend(entry: tuple[str, str], ready: Any, turn: Any) -> tuple[float, float, float]:
     cache, contender = entry
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -28,9 +39,9 @@ def contend(entry: tuple[str, str], ready: Any, turn: Any) -> tuple[float, float
     options = {"min_new_tokens": _NEW, "max_new_tokens": _NEW, "pad_token_id": 0}
     options |= {"cache_implementation": cache, "disable_compile": contender == "eager"}
 
-    def generate() -> list[int]:
+    def generate() -> torch.Tensor:
         mask = torch.ones_like(ids)
-        return run.generate(ids, attention_mask=mask, do_sample=False, **options)[0].tolist()
+        return run.generate(ids, attention_mask=mask, do_sample=False, **options)
 
     ready.wait()
     first = timed(generate)[1]
@@ -38,7 +49,8 @@ def contend(entry: tuple[str, str], ready: Any, turn: Any) -> tuple[float, float
     ready.wait()
     with turn:
         runs = [timed(generate) for _ in range(1 if contender == "eager" else 3)]
-    return _NEW / statistics.median(seconds for _, seconds in runs), first, runs[-1][0][_PROMPT:]
+        shortfall = _shortfall(model, runs[-1][0])
+    return _NEW / statistics.median(seconds for _, seconds in runs), first, shortfall
 
 
 def main() -> None:
@@ -54,13 +66,11 @@ def main() -> None:
     entries = [entry for entry in entries if entry != ("dynamic", "torch.compile")]
     found = contest(contend, entries)
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Cache | | Tokens a second | First call (s) | Tokens as eager's, from the start |")
+    print("| Cache | | Tokens a second | First call (s) | Greatest shortfall |")
     print("| --- " * 5 + "|")
     for cache, contender in entries:
-        rate, first, tokens = found[cache, contender]
-        pairs = enumerate(zip(tokens, found[cache, "eager"][2]))
-        same = next((i for i, (own, eagers) in pairs if own != eagers), _NEW)
-        print(f"| {cache} | {contender} | {rate:.0f} | {first:.1f} | {same} |")
+        rate, first, shortfall = found[cache, contender]
+        print(f"| {cache} | {contender} | {rate:.0f} | {first:.1f} | {shortfall:.2f} |")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ def decoding() -> tuple[Any, Callable[[], Any]]:
 def training() -> tuple[Any, Callable[[], Any]]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = GPT2LMHeadModel(GPT2Config(n_layer=4, n_embd=256, n_head=4, vocab_size=8192))
+    sizes = {"n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": 8192}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     model.loss_type = "ForCausalLM"
     run, optimizer = thunderlite.jit(model, fullgraph=True), torch.optim.AdamW(model.parameters())
     batches = itertools.cycle(torch.randint(8192, (16, 8, 128)).unbind())

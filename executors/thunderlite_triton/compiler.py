@@ -11,7 +11,6 @@ import hashlib
 import json
 import linecache
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -26,16 +25,16 @@ _WATCHING = (
 # Triton's stages are not public. These tell that a later version has changed them.
 _CHANGED = (AttributeError, ImportError, KeyError, TypeError)
 
-# From this compute capability on, a kernel can start while the one before it is still running.
+# From this compute capability on, a kernel can start while the one before it ends.
 _OVERLAPS_FROM = 90
-# It must then wait before it touches memory, and it may let the next one start.
-WAIT, RELEASE = "gdc_wait()", "gdc_launch_dependents()"
-_OVERLAPPING = re.compile(r"^ +gdc_\w+\(\)\n", re.MULTILINE)
+# It then waits, before it touches memory. To let the next one start even sooner gains under 3%, and
+# makes a profiler count the wait.
+WAIT = "    gdc_wait()"
 
 
 def without_overlap(text: str) -> str:
     """For a kernel that starts only once the one before it has ended."""
-    return _OVERLAPPING.sub("", text)
+    return text.replace(f"{WAIT}\n", "")
 
 
 def alignment(nbytes: int) -> str:

@@ -22,7 +22,6 @@ class FlatPrinter(ValuePrinter):
     def body(self, block: str) -> Size:
         self.line(f"XBLOCK: tl.constexpr = {self.tiling.x}")
         self.line(f"xstart = {self.widened(block)} * XBLOCK")
-        self.wait_for_turn(may_release=self.length is None)
         limit = self.length or self.x_limit()
         if limit and self.tiling.aligns:
             # A mask that may end anywhere makes accesses narrow, so only the last block has it.

@@ -16,7 +16,7 @@ from thunderlite.ir import Size
 from thunderlite_triton import expressions
 from thunderlite_triton.batches import BatchPrinter
 from thunderlite_triton.bodies import printer_for
-from thunderlite_triton.compiler import RELEASE, WAIT, Source
+from thunderlite_triton.compiler import WAIT, Source
 from thunderlite_triton.tiling import Tiling
 from thunderlite_triton.values import ValuePrinter
 
@@ -60,14 +60,13 @@ def _printed(
     blocks: Size,
 ) -> PrintedKernel:
     typed = (f"{n}: {expressions.type_name(dtype)}" for _, n, dtype in numbers)
-    kernel = expressions.function(name, [*(p for _, p in pointers), *typed], printer.lines)
+    kernel = expressions.function(name, [*(p for _, p in pointers), *typed], [WAIT, *printer.lines])
     code = "\n\n".join([*functions, kernel])
     code = "\n\n".join([*expressions.helpers_for(code), code])
     imports = "import triton\nimport triton.language as tl\n"
     if "libdevice." in code:
         imports += "from triton.language.extra import libdevice\n"
-    names = (call.removesuffix("()") for call in (RELEASE, WAIT) if call in code)
-    imports += f"from triton.language.extra.cuda import {', '.join(names)}\n"
+    imports += "from triton.language.extra.cuda import gdc_wait\n"
     signature = (
         *((p, "*" + expressions.signature_type(b.meta.dtype)) for b, p in pointers),
         *((n, expressions.signature_type(dtype)) for _, n, dtype in numbers),

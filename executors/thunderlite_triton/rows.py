@@ -59,7 +59,6 @@ class RowPrinter(SegmentPrinter):
             block = f"{block} // {self.divisor(self.parts)}"
         self.line(f"xstart = {block} * XBLOCK")
         self.open_x(self.x_limit())
-        self.wait_for_turn()
         self.open_rows()
         self.statements()
         return count * self.parts
@@ -162,7 +161,6 @@ class FoldPrinter(HeldPrinter):
 
     def grid(self, block: str) -> Size:
         self.line(f"p = {block}")
-        self.wait_for_turn()
         segments, folds = self.open_segments(), [store.value for store in self.nest.folds]
         weights = [n for n in self.nest.nodes if n.op == "load" and n.vars == {self.r}]
         totals = {}

@@ -43,7 +43,6 @@ class TilePrinter(ValuePrinter):
         if self.r.size % columns:
             self.line(f"rmask = r < {self.r.size}")
             self.masks[self.r] = "rmask"
-        self.wait_for_turn()
         dots = self.nest.dots
         self.load_early(n for n in self.nest.nodes if n.vars <= self.blocks.keys())
         for length in dict.fromkeys(n.data[1] for n in dots):

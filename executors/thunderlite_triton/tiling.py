@@ -252,8 +252,7 @@ def _tiles(nest: LoopNest) -> Tiling:
     while depth > 16 and 3 * depth * per_term > room:
         depth //= 2
     stages = min(room // (depth * per_term), 6)
-    warps = 8 if rows * columns * len(dots) >= 4096 else 4
-    return Tiling(rows, columns, warps, width=width, stages=stages, depth=depth)
+    return Tiling(rows, columns, 4, width=width, stages=stages, depth=depth)
 
 
 def choose_tiling(nest: LoopNest) -> Tiling:

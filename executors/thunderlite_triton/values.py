@@ -14,13 +14,11 @@ from thunderlite.fusion import loops, proofs, ranges
 from thunderlite.fusion.index import Atom, Digit, Index, Indirect, Var
 from thunderlite.fusion.loops import Buffer, LoopNest, Node, Store
 from thunderlite.ir import Size, sizes
-from thunderlite_triton import compiler, expressions
+from thunderlite_triton import expressions
 from thunderlite_triton.tiling import Tiling
 from thunderlite_triton.trigonometry import with_half_trigonometry
 
 _MAX_EARLY_LOADS = 8
-# After a kernel of more elements, the time to start the next one hardly counts.
-_MAX_RELEASING = 1 << 22
 
 
 class ValuePrinter:
@@ -70,12 +68,6 @@ class ValuePrinter:
     def body(self, block: str) -> Size:
         """Print what the block numbered `block` does, and return the number of blocks."""
         raise NotImplementedError
-
-    def wait_for_turn(self, may_release: bool = True) -> None:
-        """No memory may be touched before this, since the kernel before may still be running."""
-        self.line(compiler.WAIT)
-        if may_release and (self.nest.multiplies or sizes.hint(self.nest.volume) <= _MAX_RELEASING):
-            self.line(compiler.RELEASE)
 
     def fresh(self, prefix: str) -> str:
         self.counts[prefix] += 1
