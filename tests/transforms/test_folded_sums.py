@@ -34,6 +34,18 @@ def operand_written_before_the_sum(x, w, v, b):
     return first + second
 
 
+def operand_taken_by_an_earlier_sum(x, w, v, b):
+    h = x @ v
+    early = h @ w
+    return h + x @ w, early + b
+
+
+def operand_taken_between_two_products(x, w, v, b):
+    h = x @ v
+    early = h @ w
+    return (h + x @ w) @ v + early
+
+
 PROGRAMS = {
     "products": (lambda x, w, v, b: x @ w + x @ v + x @ v.t(), ["mm", "addmm_", "addmm_"]),
     "residuals": (residuals, ["addmm_", "addmm_"]),
@@ -50,6 +62,11 @@ PROGRAMS = {
     "a broadcast": (lambda x, w, v, b: x[0] @ w + x @ v, ["mm", "mm"]),
     "a transposed product": (lambda x, w, v, b: (w @ v).t() + (v @ w).t(), ["mm", "mm"]),
     "an operand that is written": (operand_written_before_the_sum, ["mm", "mm"]),
+    "an operand that a sum takes": (operand_taken_by_an_earlier_sum, ["mm", "mm", "addmm_"]),
+    "an operand that a sum takes, and a residual": (
+        operand_taken_between_two_products,
+        ["mm", "mm", "addmm_", "addmm_"],
+    ),
 }
 
 

@@ -103,6 +103,8 @@ class _Folder:
             return None
         result, rows = total.output, TensorProxy(self.namer.numbered(), product.output.meta)
         if self.may_take(addend, product, total):
+            # A product that reads it can no longer wait for a later sum.
+            self.changing.add(self.aliases.storage(addend))
             steps = [
                 bind_operator(aten.view.default, addend, list(rows.shape), output=rows),
                 bind_operator(aten.addmm_.default, rows, *product.args, output=rows),
