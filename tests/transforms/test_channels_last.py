@@ -116,6 +116,22 @@ def test_second_derivatives(device):
     assert_same(penalty(jit(fn, executors=["triton"])), penalty(fn), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("changed", ["input", "result"])
+def test_the_source_of_a_saved_copy_may_change(changed, device):
+    def fn(x, w):
+        source = x if changed == "input" else x * 2
+        return source, conv(source.contiguous(), w)
+
+    def gradient(run):
+        own = w.clone().requires_grad_()
+        source, y = run(x.contiguous(memory_format=torch.channels_last), own)
+        source.add_(1)
+        return torch.autograd.grad(y.sum(), own)
+
+    x, w = whole(2, 4, 6, 5, device=device), whole(4, 4, 3, 3, device=device)
+    assert_same(gradient(jit(fn, executors=["triton"])), gradient(fn), rtol=1e-5, atol=1e-2)
+
+
 def test_a_network_keeps_one_copy_of_each_image(device):
     def layer(before, after):
         return nn.Conv2d(before, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.ReLU()

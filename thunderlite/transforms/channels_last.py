@@ -214,7 +214,8 @@ def turn_convolutions(
     if is_forward:
         results, needed = output
         held = turner.held | turner.aliases.storages(trees.proxies_in(results))
-        own = [p for p in needed if p in turner.twins and turner.aliases.storage(p) not in held]
-        output = results, trees.substitute(needed, {p: turner.twins[p] for p in own})
+        # The twin of a copy is its source, which the caller may change before the backward.
+        own = {p: t for p, t in turner.twins.items() if not held & turner.aliases.storages((p, t))}
+        output = results, trees.substitute(needed, own)
     turner.provide(trees.proxies_in(output), None)
     return dce(trace.replace(bound_symbols=turner.statements, output=output))
