@@ -10,6 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 import thunderlite
 from tests.support import assert_same, jit, verify_all
+from thunderlite import ops
+from thunderlite.extend import FusionExecutor
+from thunderlite.fusion.launchers import in_torch
+from thunderlite.ir import Level
 from thunderlite.transforms import channels_last, stem_convolutions
 
 
@@ -114,6 +118,45 @@ def test_second_derivatives(device):
 
     given = whole(2, 4, 6, 5, device=device) / 8, whole(4, 4, 3, 3, device=device) / 8
     assert_same(penalty(jit(fn, executors=["triton"])), penalty(fn), rtol=1e-4, atol=1e-4)
+
+
+def test_second_derivatives_view_what_was_made_from_a_twin(device):
+    def penalty(run):
+        x, w = (t.clone().requires_grad_() for t in given)
+        (grad,) = torch.autograd.grad(run(x, w).sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), (x, w))
+
+    def fn(x, w):
+        return (conv(x, w) * torch.arange(2, device=device).view(2, 1, 1, 1, 1)).view(-1).square()
+
+    given = whole(2, 4, 6, 5, device=device), whole(4, 4, 3, 3, device=device)
+    assert_same(penalty(jit(fn, executors=["triton"])), penalty(fn), rtol=1e-5, atol=1e-2)
+
+
+class InTorch(FusionExecutor):
+    """Runs its regions as a fuser does whose kernels have failed to compile."""
+
+    def can_fuse(self, bsym):
+        return bsym.sym.level is Level.OPERATOR and ops.has_lowering(bsym.sym)
+
+    def compile(self, region):
+        return in_torch(region)
+
+
+NORMS = {
+    "after": lambda x, w: F.group_norm(conv(x, w), 2),
+    "before": lambda x, w: conv(F.group_norm(x, 2), w),
+    "of rows": lambda x, w: F.layer_norm(conv(x, w), (5,)),
+    "of squares": lambda x, w: F.rms_norm(conv(x, w), (5,)),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_pytorchs_norms_get_no_twins(name, device):
+    fn, given = NORMS[name], (whole(2, 4, 6, 5, device=device), whole(4, 4, 3, 3, device=device))
+    jitted = jit(fn, executors=[InTorch("in_torch")])
+    assert_same(*(outcome(f, given, True) for f in (jitted, fn)), rtol=1e-4, atol=1e-3)
+    assert all(map(is_turned, convolutions(thunderlite.last_traces(jitted)[-1:])))
 
 
 @pytest.mark.parametrize("changed", ["input", "result"])

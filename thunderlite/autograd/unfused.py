@@ -15,6 +15,7 @@ from thunderlite.autograd.cotangents import in_order_of, usual_meta
 from thunderlite.autograd.recomputing import Recomputation, without_autocast
 from thunderlite.autograd.replay import Derivative
 from thunderlite.ir import NumberProxy, Proxy, TensorMeta, TensorProxy
+from thunderlite.ops.fallback import for_torch
 
 Tensors = Sequence[Any]
 Derive = Callable[[Mapping[TensorProxy, TensorMeta], tuple[Any, ...], bool], Derivative]
@@ -44,7 +45,7 @@ class Unfused:
         program = self._programs.get(key)
         if program is None or program.numbers(*numbers) is None:
             derivative = self._derive({p: usual_meta(p) for p in roots}, numbers, key[1])
-            recompute = self._recomputation.values(derivative.needed, self._numbers)
+            recompute = for_torch(self._recomputation.values(derivative.needed, self._numbers))
             traces = derivative.numbers, recompute, without_autocast(derivative.trace)
             program = _Program(derivative.needed, *(t.python_callable() for t in traces))
             self._programs[key] = program

@@ -10,23 +10,19 @@ from thunderlite.extend.claiming import Claimer
 from thunderlite.extend.executors import CompiledRegion, FusionExecutor, Kernel
 from thunderlite.extend.failures import quoted
 from thunderlite.extend.registry import TORCH
-from thunderlite.extend.results import Conformer, Due, Mismatch, laid_out
+from thunderlite.extend.results import Conformer, Due, Mismatch
 from thunderlite.fusion.regions import Region, partition
 from thunderlite.ir import (
     BoundSymbol,
     Level,
-    Namer,
-    Opaque,
     Symbol,
     Tag,
     TensorProxy,
     Trace,
-    sizes,
     trace_pass,
 )
+from thunderlite.ops.fallback import with_strides
 from thunderlite.transforms.canonical import structure_of
-
-_LAID_OUT = Symbol("laid_out", laid_out)
 
 
 def _start(fuser: FusionExecutor, region: Trace) -> tuple[CompiledRegion, Callable[..., Any]]:
@@ -97,24 +93,12 @@ def _is_idle(region: Trace) -> bool:
     return not region.output and not any(m.writes or Tag.RANDOM in m.tags for m in members)
 
 
-def _with_strides(op: BoundSymbol, namer: Namer) -> list[BoundSymbol]:
-    """Passes give a fuser's operators the strides that suit them, and PyTorch picks its own."""
-    tensors = [p for p in (*op.inputs, *op.outputs) if isinstance(p, TensorProxy)]
-    is_usual = all(t.strides == sizes.contiguous_strides(t.shape) for t in tensors)
-    is_open = op.executor == TORCH.name and op.sym.level is Level.OPERATOR
-    if is_usual or not is_open or Tag.VIEW in op.tags:
-        return [op]
-    raw = {p: p.renamed(namer.numbered()) for p in tensors if p in op.outputs}
-    steps = (_LAID_OUT.bind(t, Opaque(p.meta), output=p) for p, t in raw.items())
-    return [op.substituted(raw), *(s.replace(source=op.source, executor=TORCH.name) for s in steps)]
-
-
 def _passed_on(trace: Trace, refused: set[BoundSymbol], claimer: Claimer) -> Iterator[BoundSymbol]:
     namer, order = trace.namer(), [executor.name for executor in claimer.executors]
     for bsym in trace.bound_symbols:
         if bsym in refused and bsym.executor in claimer.fusers:
             for op in claimer.claim(bsym.replace(executor=None), order.index(bsym.executor) + 1):
-                yield from _with_strides(op, namer)
+                yield from with_strides(op, namer) if op.executor == TORCH.name else [op]
         else:
             yield bsym
 

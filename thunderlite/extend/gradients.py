@@ -16,7 +16,7 @@ import torch
 
 from thunderlite import torch_internals as internals
 from thunderlite.extend.modules import STATE, with_state
-from thunderlite.extend.results import Conformer, Mismatch, check_tensor, laid_out
+from thunderlite.extend.results import Conformer, Mismatch, check_tensor
 from thunderlite.extend.sites import Site, guarded_call
 from thunderlite.ir import (
     BoundSymbol,
@@ -31,7 +31,7 @@ from thunderlite.ir import (
     contexts,
     trees,
 )
-from thunderlite.ops.layouts import in_order
+from thunderlite.ops.layouts import in_order, laid_out
 from thunderlite.ops.operators import default_generator
 from thunderlite.ops.replacements import Replacement, tensor_results, written_inputs
 from thunderlite.ops.signatures import parameters_of, signature_of

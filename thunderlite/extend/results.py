@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlite.ir import BoundSymbol, Proxy, TensorMeta, TensorProxy, sizes
-from thunderlite.ops.layouts import in_order
+from thunderlite.ops.layouts import laid_out, steps_agree
 from thunderlite.ops.replacements import local_aliases
 
 
@@ -42,26 +42,6 @@ def results_due(call: BoundSymbol) -> Any:
 
 def address_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _steps_agree(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
-    steps = zip(tensor.shape, tensor.stride(), strides)
-    return 0 in tensor.shape or all(n == 1 or a == b or type(b) is not int for n, a, b in steps)
-
-
-def laid_out(tensor: torch.Tensor, meta: TensorMeta, must_copy: bool = False) -> torch.Tensor:
-    """`tensor`, or a copy, with the strides of `meta`. Symbolic ones give only their order."""
-    must_copy = must_copy or tensor.is_conj() or tensor.is_neg()
-    if not must_copy and tensor.stride() == meta.strides:
-        return tensor
-    if not meta.is_static():
-        return in_order(tensor.clone() if must_copy else tensor, meta.memory_order())
-    if not must_copy and _steps_agree(tensor, meta.strides):
-        return tensor.as_strided(meta.shape, meta.strides)
-    copy = torch.empty_strided(meta.shape, meta.strides, dtype=tensor.dtype, device=tensor.device)
-    distinct = tuple(slice(None if step else 1) for step in meta.strides)
-    copy[distinct].copy_(tensor[distinct])
-    return copy
 
 
 def check_tensor(got: Any, shape: Sequence[Any], device: torch.device, what: str) -> None:
@@ -124,7 +104,7 @@ class Conformer:
             return target
         if due.view_of is not None:
             is_shared = address_of(got) == address_of(self._given[due.view_of])
-            if not (is_shared and _steps_agree(got, meta.strides)):
+            if not (is_shared and steps_agree(got, meta.strides)):
                 view = f"a view of its argument with the strides {meta.strides}"
                 raise Mismatch(f"returned another tensor for {what}, where {view} is due")
             return got

@@ -11,6 +11,7 @@ import torch
 
 from thunderlite import torch_internals as internals
 from thunderlite.ir import NumberProxy, Size, SizeSymbol, Trace, sizes
+from thunderlite.ops.fallback import for_torch
 
 
 def define_launcher(
@@ -82,5 +83,5 @@ def write_back(tensor: torch.Tensor, written: torch.Tensor) -> None:
 def in_torch(region: Trace) -> Callable[..., Any]:
     """The region as PyTorch runs it, for sizes that a fuser has no kernels for."""
     strides = tuple(p.strides for p in region.output)
-    run = region.replace(output=(region.output, strides)).python_callable()
+    run = for_torch(region).replace(output=(region.output, strides)).python_callable()
     return lambda *inputs: tuple(map(restride, *run(*inputs)))

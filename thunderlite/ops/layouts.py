@@ -36,6 +36,26 @@ def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return dense.permute([order.index(d) for d in range(tensor.ndim)])
 
 
+def steps_agree(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
+    steps = zip(tensor.shape, tensor.stride(), strides)
+    return 0 in tensor.shape or all(n == 1 or a == b or type(b) is not int for n, a, b in steps)
+
+
+def laid_out(tensor: torch.Tensor, meta: TensorMeta, must_copy: bool = False) -> torch.Tensor:
+    """`tensor`, or a copy, with the strides of `meta`. Symbolic ones give only their order."""
+    must_copy = must_copy or tensor.is_conj() or tensor.is_neg()
+    if not must_copy and tensor.stride() == meta.strides:
+        return tensor
+    if not meta.is_static():
+        return in_order(tensor.clone() if must_copy else tensor, meta.memory_order())
+    if not must_copy and steps_agree(tensor, meta.strides):
+        return tensor.as_strided(meta.shape, meta.strides)
+    copy = torch.empty_strided(meta.shape, meta.strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None if step else 1) for step in meta.strides)
+    copy[distinct].copy_(tensor[distinct])
+    return copy
+
+
 def _is_standard(meta: TensorMeta) -> bool:
     return meta.strides == sizes.contiguous_strides(meta.shape)
 
