@@ -80,6 +80,8 @@ PROGRAMS = {
         checkpoint(lambda y: conv(y.relu(), w).relu(), conv(x, w), use_reentrant=False), w
     ),
     "a branch": lambda x, w: conv(y, w) if (y := conv(x, w)).abs().sum() > 0 else y,
+    "a constant": lambda x, w: conv(x - x.new_tensor([1, 2, 3, 4]).view(4, 1, 1), w),
+    "constant indices": lambda x, w: conv(conv(x, w)[:, torch.tensor([1, 0, 3, 2])], w),
     "a write in place": written_in_place,
     "a write to the input": input_written_between,
     "a hook": hooked,
@@ -202,6 +204,14 @@ def test_sizes_may_change(device):
         got, want = (outcome(f, given, True) for f in (jitted, PROGRAMS["a residual"]))
         assert_same(got, want, check_stride=True, rtol=1e-5, atol=1e-2)
     assert all(map(is_turned, convolutions(thunderlite.last_traces(jitted)[-1:])))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("stride", [1, 2, 4])
+def test_a_convolution_that_raises_gives_eagers_error(stride, dtype, device):
+    x, w = (whole(*s, device=device, dtype=dtype) for s in ((2, 3, 8, 8), (4, 2, 4, 4)))
+    with pytest.raises(RuntimeError, match="to have 2 channels"):
+        jit(lambda x, w: F.conv2d(x, w, stride=stride), executors=["triton"])(x, w)
 
 
 def test_small_convolutions_stay(monkeypatch, device):

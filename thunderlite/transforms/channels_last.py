@@ -75,6 +75,8 @@ def _operands(op: BoundSymbol) -> tuple[TensorProxy, ...] | None:
         return None
     if not all(isinstance(t, TensorProxy) and t.ndim == 4 for t in tensors):
         return None
+    if not all(isinstance(t, TensorProxy) for t in op.outputs):
+        return None  # It raises.
     if tensors[0].dtype == torch.float32:
         return tensors if groups == 1 and _may_use_tf32() else None
     return tensors if tensors[0].dtype in (torch.float16, torch.bfloat16) else None
@@ -170,7 +172,7 @@ class _Turner:
         source = op.args[0] if op.sym.fn is aten.clone.default else None
         source = self.twins.get(source, source)  # type: ignore[arg-type]
         if (
-            source
+            isinstance(source, TensorProxy)
             and is_twin_of(source, op.output)
             and all(map(self.is_steady, (source, op.output)))
         ):

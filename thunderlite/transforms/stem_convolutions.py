@@ -29,7 +29,10 @@ def _pair(values: Sequence[int]) -> tuple[int, int]:
 
 
 def _pays(op: BoundSymbol) -> bool:
-    if op.sym.fn is not torch.ops.aten.convolution.default or op.output is None:
+    # One that raises has no tensor for its result.
+    if op.sym.fn is not torch.ops.aten.convolution.default or not isinstance(
+        op.output, TensorProxy
+    ):
         return False
     args = named_arguments(op.sym.fn, op.args, op.kwargs)
     x, weight = args["input"], args["weight"]
