@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-import multiprocessing.connection
+import contextlib
+import multiprocessing
 import os
+import queue
 import re
+import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,13 +31,20 @@ def _contend(measure: Callable[..., Any], entry: Any, caches: str, *shared: Any)
     ready, turn, results = shared
     folder = os.path.join(caches, re.sub(r"\W+", "_", str(entry)))
     os.environ.update({key: os.path.join(folder, key) for key in CACHE_VARIABLES})
-    results.put((entry, measure(entry, ready, turn)))
+    try:
+        results.put((entry, measure(entry, ready, turn)))
+    except Exception:
+        print(f"{entry} failed.\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+        results.put((entry, None))
+        # The others still count on it at each barrier.
+        while True:
+            ready.wait()
 
 
 def contest(
     measure: Callable[..., Any], entries: Sequence[Any], caches: str | None = None
 ) -> dict[Any, Any]:
-    """The result of `measure(entry, barrier, lock)` for each entry.
+    """The result of `measure(entry, barrier, lock)` for each entry that does not raise.
 
     They make their first calls at the same time, and take the lock to be timed one after another.
     An entry finds in the folder `caches` what it has left there in an earlier contest.
@@ -49,15 +60,18 @@ def contest(
     for process in processes:
         process.start()
     results: dict[Any, Any] = {}
-    while len(results) < len(entries):
-        if any(process.exitcode for process in processes):
-            for process in processes:
+    try:
+        while len(results) < len(entries):
+            if any(process.exitcode for process in processes):
+                raise SystemExit("A contender died.")
+            with contextlib.suppress(queue.Empty):
+                results.update([shared[2].get(timeout=1)])
+    finally:
+        for entry, process in zip(entries, processes):
+            if results.get(entry) is None:
                 process.terminate()
-            raise SystemExit("A contender failed.")
-        multiprocessing.connection.wait([p.sentinel for p in processes if p.is_alive()], 1)
-        while not shared[2].empty():
-            results.update([shared[2].get()])
-    return results
+            process.join()
+    return {entry: result for entry, result in results.items() if result is not None}
 
 
 def print_kernels(title: str, kernels: Sequence[tuple[str, int, float]], count: int) -> None:

@@ -99,6 +99,10 @@ def contend(entry: tuple[str, str], ready: Any, turn: Any) -> Figures:
         calls = max(3, round(_BATCH_SECONDS / timed(step)[1]))
         seconds, reserved = step_time(step, calls), torch.cuda.max_memory_reserved()
         kernels = kernel_times(step)
+        progress = (
+            f"{seconds * 1e3:.2f} ms, first call {first_call:.1f} s, {reserved / 2**30:.2f} GiB"
+        )
+        print(f"{name}, {contender}: {progress}", file=sys.stderr, flush=True)
         replays = sys.modules["thunderlite"].graph_replays(run) if contender in OURS else None
         del step
         if contender not in ("eager", *OURS):
@@ -194,7 +198,9 @@ def main() -> int:
         for names in groups:
             found = contest(contend, [(n, c) for n in names for c in options.contenders], caches)
             for name in names:
-                results[name] = {c: found[name, c] for c in options.contenders}
+                results[name] = {
+                    c: found[name, c] for c in options.contenders if (name, c) in found
+                }
                 print_rows(name, results[name])
             if options.save:
                 save(results, options.save)
@@ -204,7 +210,8 @@ def main() -> int:
     for name, row in results.items() if options.kernels else ():
         for contender, figures in row.items():
             print_kernels(f"{name}, {contender}", figures.kernels, 20)
-    return int(not are_right(results))
+    is_complete = all(len(row) == len(options.contenders) for row in results.values())
+    return int(not (are_right(results) and is_complete))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ def _at_any_size(monkeypatch):
     """In float32 without TF32, so that a layout changes only the order of a sum."""
     monkeypatch.setattr(channels_last, "LEAST_PRODUCTS", 0)
     monkeypatch.setattr(channels_last, "_may_use_tf32", lambda: True)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 def convolutions(traces):
