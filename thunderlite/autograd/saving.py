@@ -185,11 +185,13 @@ def _read_by_libraries(backward: Backward) -> dict[Proxy, int]:
         return {}
     trace = backward.whole.trace
     aliases = Aliases(trace)
-    work = (op for op in trace.bound_symbols if not _is_view(op))
-    calls = (op for op in work if is_matmul(op) or not ops.has_lowering(op.sym))
+    work = {op for op in trace.bound_symbols if not _is_view(op)}
+    calls = {op for op in work if is_matmul(op) or not ops.has_lowering(op.sym)}
     prices = {s: _REWRITE for op in calls for s in aliases.storages(op.inputs)}
-    images = (op.args[1] for op in trace.bound_symbols if op.sym.name == "convolution_backward")
-    return prices | dict.fromkeys(aliases.storages(images), _REWRITE_IMAGE)
+    images = aliases.storages(op.args[1] for op in calls if op.sym.name == "convolution_backward")
+    # A kernel that makes an image again is spared its read, as for the mask of a ReLU.
+    images -= aliases.storages(p for op in work - calls for p in op.inputs)
+    return prices | dict.fromkeys(images, _REWRITE_IMAGE)
 
 
 def _minimum_cut(

@@ -14,8 +14,10 @@ from thunderlite.fusion.dataflow import Node, Value, elements
 from thunderlite.ir import Level, Tag
 
 # The longest path through the statements that are repeated for one value, and all their prims.
-_MAX_DEPTH = 6
+_MAX_DEPTH = 9
 _MAX_PRIMS = 48
+# What is so much smaller than a value, as a norm's statistics are, may be kept alive for it.
+_MUCH_SMALLER = 64
 # About one instruction each. Only these are repeated for each element of a broadcast.
 _LIGHT = frozenset(
     """convert clone full iota where abs neg add sub mul maximum minimum eq ne lt le
@@ -108,9 +110,9 @@ class _Repeater:
         )
         for group in away:
             recipe = recipes.get(group)
-            if recipe and (
-                is_spared or (gains[group] > 0 and all(v.whole.is_held for v in recipe.loads))
-            ):
+            longer = (v.whole for v in recipe.loads if not v.whole.is_held) if recipe else ()
+            is_free = sum(v.nbytes for v in longer) * _MUCH_SMALLER <= value.nbytes
+            if recipe and (is_spared or (gains[group] > 0 and is_free)):
                 for step in recipe.steps:
                     self.copies[step].add(group)
                     self.has[group].update((*step.sources, *step.results))
