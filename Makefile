@@ -42,10 +42,8 @@ lint: setup
 
 bench: setup
 	$(PY) benchmarks/memory_bound.py
-	$(PY) benchmarks/llama_forward.py
-	$(PY) benchmarks/training.py
 	$(PY) benchmarks/models.py
-	$(PY) benchmarks/models.py --workloads t5_train swin_infer efficientnet_train
+	$(PY) benchmarks/models.py --workloads llama_forward t5_train swin_infer efficientnet_train
 	$(PY) benchmarks/generation.py
 	$(PY) benchmarks/long_runs.py
 	$(PY) benchmarks/matmuls.py

@@ -145,6 +145,11 @@ def _decoding(model: Any, run: Any, may_autocast: bool) -> Step:
     return step
 
 
+def _prefilling(model: Any, run: Any, may_autocast: bool) -> Step:
+    ids = _tokens(model, 2, 2048)
+    return torch.no_grad()(lambda: run(input_ids=ids, use_cache=False).logits)
+
+
 def _encoding(model: Any, run: Any, may_autocast: bool) -> Step:
     ids = _tokens(model, 1, 128)
     mask = (torch.arange(128, device=ids.device) < 100).long()[None]
@@ -164,8 +169,9 @@ HEADLINE = {
     "vit_infer": Workload(vit, _classifying),
     "resnet_train": Workload(resnet, _image_training),
 }
-# Other kinds of architecture, which keep the rewrites from fitting only those above.
+# Other work and other kinds of architecture, which keep the rewrites from fitting only those above.
 OTHERS = {
+    "llama_forward": Workload(lambda: llama().eval(), _prefilling),
     "t5_train": Workload(t5, _language_training((8, 256), is_mixed=True)),
     "swin_infer": Workload(swin, _classifying),
     "efficientnet_train": Workload(efficientnet, _image_training),
