@@ -41,6 +41,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     for panel in (steps, first_calls):
         panel.margins(x=0.08)
         panel.spines[["top", "right"]].set_visible(False)
+    steps.set_xlim(left=min(1, steps.get_xlim()[0] * 1.25))
     handles = steps.get_legend_handles_labels()
     figure.legend(*handles, loc="outside upper center", ncols=4, title=results["card"])
     with rc_context({"svg.fonttype": "none"}):
