@@ -215,35 +215,33 @@ def test_a_checkpoint_repeats_batch_norms_and_writes_to_slices(executor, device)
     assert sum(saved_beyond_inputs(make(), x, executor=executor)) < x.nbytes / 4
 
 
-def test_a_batch_norms_result_is_made_again_though_its_statistics_change(device):
-    def make():
-        torch.manual_seed(0)
-        layers = torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3), torch.nn.SiLU()
-        return torch.nn.Sequential(*layers, torch.nn.Conv2d(3, 1, 1)).to(device, torch.float64)
+def normed_convolutions(activation, device):
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3), activation()
+    return torch.nn.Sequential(*layers, torch.nn.Conv2d(3, 1, 1)).to(device, torch.float64)
 
+
+def test_a_batch_norms_result_is_made_again_though_its_statistics_change(device):
     def state(model):
         # The second call changes the running statistics before the first one's backward.
         (model(x).square().sum() + model(x * 2).sum()).backward()
         return [*(p.grad for p in model.parameters()), *model.buffers()]
 
     x = torch.randn(4, 2, 5, 6, device=device, dtype=torch.float64)
-    jitted = thunderlite.jit(make(), executors=["triton"], fullgraph=True)
-    torch.testing.assert_close(state(jitted), state(make()))
+    ours, theirs = (normed_convolutions(torch.nn.SiLU, device) for _ in range(2))
+    jitted = thunderlite.jit(ours, executors=["triton"], fullgraph=True)
+    torch.testing.assert_close(state(jitted), state(theirs))
     saved = thunderlite.last_traces(jitted)[-1].output[1]
     assert sum(p.shape == (4, 3, 5, 6) for p in saved) == 2
 
 
 def test_a_relus_result_is_made_again_for_its_mask_and_for_a_convolution(device):
-    def make():
-        torch.manual_seed(0)
-        layers = torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3), torch.nn.ReLU()
-        return torch.nn.Sequential(*layers, torch.nn.Conv2d(3, 1, 1)).to(device, torch.float64)
-
     def gradients(model):
         return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
 
     x = torch.randn(4, 2, 9, 10, device=device, dtype=torch.float64)
-    jitted = thunderlite.jit(make(), executors=["triton"], fullgraph=True)
-    torch.testing.assert_close(gradients(jitted), gradients(make()))
+    ours, theirs = (normed_convolutions(torch.nn.ReLU, device) for _ in range(2))
+    jitted = thunderlite.jit(ours, executors=["triton"], fullgraph=True)
+    torch.testing.assert_close(gradients(jitted), gradients(theirs))
     saved = thunderlite.last_traces(jitted)[-1].output[1]
     assert sum(p.shape == (4, 3, 9, 10) for p in saved) == 1

@@ -43,3 +43,15 @@ def _accesses_stay_in_bounds(monkeypatch):
     checking("create_masked_load", 0, 1)
     checking("create_masked_store", 0, 2)
     checking("create_atomic_rmw", 1, 3)
+
+
+@pytest.fixture
+def float32_sums():
+    """cuBLAS sums in float32 throughout, as generated matmuls do."""
+    names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
+    before = {name: getattr(torch.backends.cuda.matmul, name) for name in names}
+    for name in names:
+        setattr(torch.backends.cuda.matmul, name, False)
+    yield
+    for name, value in before.items():
+        setattr(torch.backends.cuda.matmul, name, value)

@@ -21,16 +21,9 @@ from thunderlite_triton import compiler, tiling
 
 
 @pytest.fixture(autouse=True)
-def _few_blocks(monkeypatch):
-    """Small matrices get the blocks of large ones, and cuBLAS sums in float32 throughout."""
+def _few_blocks(monkeypatch, float32_sums):
+    """Small matrices get the blocks of large ones."""
     monkeypatch.setattr(tiling, "_enough_blocks", lambda nest: 2)
-    names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
-    before = {name: getattr(torch.backends.cuda.matmul, name) for name in names}
-    for name in names:
-        setattr(torch.backends.cuda.matmul, name, False)
-    yield
-    for name, value in before.items():
-        setattr(torch.backends.cuda.matmul, name, value)
 
 
 @pytest.fixture

@@ -19,18 +19,11 @@ from thunderlite_triton import compiler, fuser, tiling
 
 
 @pytest.fixture(autouse=True)
-def _on_any_card(monkeypatch):
-    """Large tiles spare the interpreter blocks, and cuBLAS sums in float32 throughout."""
+def _on_any_card(monkeypatch, float32_sums):
+    """Large tiles spare the interpreter blocks."""
     monkeypatch.setattr(fuser, "card_of", lambda device: H100)
     if not torch.cuda.is_available():
         monkeypatch.setattr(tiling, "card_of", lambda d: card_of(d)._replace(multiprocessors=8))
-    names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
-    before = {name: getattr(torch.backends.cuda.matmul, name) for name in names}
-    for name in names:
-        setattr(torch.backends.cuda.matmul, name, False)
-    yield
-    for name, value in before.items():
-        setattr(torch.backends.cuda.matmul, name, value)
 
 
 @pytest.fixture
