@@ -29,10 +29,6 @@ class Choices:
         self._patterns: dict[str, Pattern] = {}
 
     @property
-    def has_symbolic_sizes(self) -> bool:
-        return bool(self._patterns)
-
-    @property
     def has_any(self) -> bool:
         return bool(self._places or self._patterns)
 

@@ -221,10 +221,9 @@ class SegmentBuilder:
             except Exception as error:
                 raise Interrupted(error) from None
         else:
-            is_open = self._choices.has_symbolic_sizes
-            if finished[0].asks != statement.sym.name or (
-                is_open and finished[0].tensor_count != self._tensors.count
-            ):
+            # Tensors are carried over by their numbers, so both captures must have counted alike.
+            before = finished[0].asks, finished[0].tensor_count
+            if before != (statement.sym.name, self._tensors.count):
                 raise Unsupported(_ANOTHER_WAY)
             numbers, value = finished[0].carried, finished[1]
             self._reads.prologue.cut(())
