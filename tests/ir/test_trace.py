@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import thunderlite
 from tests.support import assert_same, captured, check, names
 from thunderlite.ir import DEL, InvalidTrace, SizeSymbol, Symbol, TensorProxy, Trace, sizes, verify
-from thunderlite.ops.metadata import meta_of
+from thunderlite.ops.fake_tensors import meta_of
 
 
 def block(x, weight):

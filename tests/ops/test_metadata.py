@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import thunderlite
@@ -40,6 +41,35 @@ def test_an_extreme_of_no_elements_raises_even_if_it_is_unused(reduce):
 
     with pytest.raises((RuntimeError, IndexError), match="reduction dim"):
         jit(fn)(torch.ones(0, 3))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(
+    "unused",
+    [
+        lambda x: F.adaptive_avg_pool2d(x, 2),
+        lambda x: F.adaptive_max_pool2d(x, 2),
+        lambda x: F.avg_pool2d(x, 1),
+        lambda x: F.interpolate(x, size=4),
+        lambda x: F.pad(x, (0, 0), mode="replicate"),
+        lambda x: x.median(-1),
+    ],
+)
+def test_an_operator_that_refuses_no_pixels_raises_even_if_it_is_unused(unused, dynamic):
+    def fn(x):
+        unused(x)
+
+    for run in (fn, jit(fn, dynamic=dynamic)):
+        with pytest.raises((RuntimeError, IndexError)):
+            run(torch.ones(2, 3, 0))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_batch_of_no_images_is_no_error(dynamic):
+    def fn(x, weight):
+        return F.adaptive_avg_pool2d(F.conv2d(x, weight), 2), torch.cat([x, x]), x.cumsum(0)
+
+    check(fn, torch.ones(0, 3, 4, 4), torch.ones(2, 3, 1, 1), dynamic=dynamic)
 
 
 @pytest.mark.parametrize("index", [4, -5])

@@ -16,7 +16,7 @@ from thunderlite.ir import (
     python_symbol,
     sizes,
 )
-from thunderlite.ops.metadata import to_ir
+from thunderlite.ops.fake_tensors import to_ir
 from thunderlite.ops.size_node import SizeNode, Values, condition_for
 
 _CHECK = python_symbol("check", "if not ({0}): return None")

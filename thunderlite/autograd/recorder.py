@@ -20,7 +20,7 @@ from thunderlite.ir import (
     trees,
 )
 from thunderlite.ops import metadata
-from thunderlite.ops.metadata import TensorResult, to_ir
+from thunderlite.ops.fake_tensors import Results, TensorResult, meta_of, to_ir, with_stand_ins
 from thunderlite.ops.operators import (
     as_view,
     bind_operator,
@@ -82,7 +82,7 @@ class Recorder(internals.DispatchMode):
         self.made: dict[Proxy, StandIn] = {}
 
     def stand_in(self, proxy: TensorProxy, requires_grad: bool = False) -> StandIn:
-        meta = metadata.with_stand_ins(proxy.meta, self._numbers.from_ir)
+        meta = with_stand_ins(proxy.meta, self._numbers.from_ir)
         tensor: StandIn = internals.make_wrapper(StandIn, meta, requires_grad)
         tensor.proxy, tensor.is_unpacked = proxy, False
         return tensor
@@ -132,9 +132,7 @@ class Recorder(internals.DispatchMode):
         flat, spec = trees.flatten((tuple(args), kwargs))
         ir = list(map(in_trace, flat))
         ir_args, ir_kwargs = spec.unflatten(ir)
-        described = [
-            TensorProxy("constant", metadata.meta_of(x)) if torch.is_tensor(x) else x for x in ir
-        ]
+        described = [TensorProxy("constant", meta_of(x)) if torch.is_tensor(x) else x for x in ir]
         if (results := self._results_of(op, described, spec)) is None:
             cause = f"a backward needs the values of tensors, or real ones, for {op}"
             raise Untraceable(cause, self._source())
@@ -155,7 +153,7 @@ class Recorder(internals.DispatchMode):
         self.statements.append(statement.replace(output=output, source=self._source()))
         return results.spec.unflatten(made)
 
-    def _results_of(self, op: Any, flat: list[Any], spec: Any) -> metadata.Results | None:
+    def _results_of(self, op: Any, flat: list[Any], spec: Any) -> Results | None:
         if torch.Tag.data_dependent_output in op.tags:
             return None
         try:

@@ -18,7 +18,7 @@ from thunderlite.capture.unsupported import Unsupported, invoke
 from thunderlite.interpreter import Redirect
 from thunderlite.ir import BoundSymbol, Level, Symbol, Tag, contexts
 from thunderlite.ir.contexts import AUTOCAST_DEVICES
-from thunderlite.ops.metadata import to_ir
+from thunderlite.ops.fake_tensors import to_ir
 
 if TYPE_CHECKING:
     from thunderlite.capture.host import CaptureHost

@@ -30,10 +30,10 @@ from thunderlite.ir import (
     sizes,
     trees,
 )
-from thunderlite.ops import layouts, metadata
+from thunderlite.ops import layouts
 from thunderlite.ops.collectives import is_collective
 from thunderlite.ops.dtypes import is_inexact
-from thunderlite.ops.metadata import TensorResult, to_ir
+from thunderlite.ops.fake_tensors import TensorResult, meta_of, to_ir, with_stand_ins
 from thunderlite.ops.operators import (
     as_view,
     bind_operator,
@@ -311,7 +311,7 @@ class OperatorRecorder(internals.DispatchMode):
             else:
                 tensor = tensor.detach().clone()
                 statement = bind_operator(aten.clone.default, tensor)
-        meta = metadata.meta_of(tensor)._replace(offset=0)
+        meta = meta_of(tensor)._replace(offset=0)
         traced = self._tensors.new(self._tensors.new_proxy(meta), Memory(is_constant=True))
         self._emit(statement.replace(output=traced.slot.proxy), (), True)
         return traced
@@ -319,7 +319,7 @@ class OperatorRecorder(internals.DispatchMode):
     def _resize(self, tensor: TracedTensor, meta: Any) -> None:
         if tensor.slot.proxy.numel() != 0:
             raise Unsupported("a tensor that has elements grows in place")
-        meta = metadata.with_stand_ins(meta, self._values.from_ir)
+        meta = with_stand_ins(meta, self._values.from_ir)
         options = {"dtype": meta.dtype, "device": meta.device}
         new = self.record(
             aten.empty_strided.default, list(meta.shape), list(meta.strides), **options

@@ -16,9 +16,9 @@ from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.traced_tensor import Memory, Slot, TracedTensor
 from thunderlite.capture.unsupported import Unsupported
 from thunderlite.ir import Namer, Opaque, Proxy, TensorMeta, TensorProxy, sizes
-from thunderlite.ops import histories, metadata
+from thunderlite.ops import histories
 from thunderlite.ops.dtypes import is_inexact
-from thunderlite.ops.metadata import to_ir
+from thunderlite.ops.fake_tensors import meta_of, to_ir, with_stand_ins
 
 _SAME_METADATA = (
     "{0}.layout is torch.strided and {0}.dtype is {1} and {0}.device == {2} "
@@ -86,7 +86,7 @@ class Tensors:
         return TensorProxy(self._namer.numbered(), meta)
 
     def new(self, proxy: TensorProxy, memory: Memory) -> TracedTensor:
-        meta = metadata.with_stand_ins(proxy.meta, self._values.from_ir)
+        meta = with_stand_ins(proxy.meta, self._values.from_ir)
         tensor = internals.make_wrapper(
             TracedTensor, meta, proxy.requires_grad and proxy.is_parameter
         )
@@ -173,7 +173,7 @@ class Tensors:
         guard(_SAME_METADATA, source, tensor.dtype, device, tensor.requires_grad)
         if tensor.is_complex():
             guard("{0}.is_conj() is {1}", source, tensor.is_conj())
-        return metadata.meta_of(tensor)
+        return meta_of(tensor)
 
     def guard_offsets(self) -> None:
         """Storage offsets matter to few programs, so they are guarded only on request."""

@@ -11,7 +11,7 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.capture.unsupported import NeedsMemory, Unsupported
 from thunderlite.ir import Proxy, TensorProxy
-from thunderlite.ops.metadata import to_ir
+from thunderlite.ops.fake_tensors import to_ir
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from thunderlite.interpreter import Abort
-from thunderlite.ops.metadata import KernelRefuses
+from thunderlite.ops.refusals import KernelRefuses
 
 
 class Unsupported(Abort):

@@ -126,6 +126,11 @@ def trial_memory_returned() -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
+def is_being_captured(given: Sequence[TensorMeta]) -> bool:
+    """Whether a trial run on such tensors would become part of the user's CUDA graph."""
+    return any(m.device.type == "cuda" for m in given) and torch.cuda.is_current_stream_capturing()
+
+
 def measured(
     op: Any, flat: list[Any], spec: Any, predicted: list[TensorMeta], resized: Collection[int] = ()
 ) -> list[TensorMeta]:
@@ -134,9 +139,7 @@ def measured(
     `resized` are the positions in `flat` of the empty `out=` tensors that get new memory.
     """
     given = [x.meta for i, x in enumerate(flat) if isinstance(x, TensorProxy) and i not in resized]
-    if not _is_worth_running(op, given, predicted):
-        return predicted
-    if any(m.device.type == "cuda" for m in given) and torch.cuda.is_current_stream_capturing():
+    if not _is_worth_running(op, given, predicted) or is_being_captured(given):
         return predicted
     try:
         args, kwargs = spec.unflatten(list(_stand_ins(op, flat)))

@@ -68,6 +68,11 @@ def as_view(op: Any) -> Any:
     return view if view is not None and Tag.VIEW in operator_symbol(view).tags else None
 
 
+def aten_name(op: Any) -> str:
+    """Without its overload. Empty for an operator of another namespace."""
+    return str(op.overloadpacket.__name__) if op.namespace == "aten" else ""
+
+
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of a call under its name in the schema, defaults included."""
     return {

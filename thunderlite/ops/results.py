@@ -14,7 +14,7 @@ import torch
 from thunderlite import torch_internals as internals
 from thunderlite.ir import Size, TensorMeta, TensorProxy, sizes
 from thunderlite.ops import metadata
-from thunderlite.ops.metadata import Results, TensorResult
+from thunderlite.ops.fake_tensors import Results, TensorResult
 from thunderlite.ops.operators import named_arguments
 from thunderlite.ops.size_node import SizeNode, Values, decided
 

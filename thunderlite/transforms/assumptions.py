@@ -25,7 +25,7 @@ from thunderlite.ir import (
     sizes,
     trees,
 )
-from thunderlite.ops.metadata import to_ir
+from thunderlite.ops.fake_tensors import to_ir
 from thunderlite.ops.size_node import SizeNode, Values, condition_for
 from thunderlite.transforms.base import from_transform
 

@@ -10,8 +10,8 @@ import torch
 
 from thunderlite import torch_internals as internals
 from thunderlite.ir import BoundSymbol, Namer, Proxy, Tag, TensorProxy, sizes, trees
-from thunderlite.ops import histories, metadata, torch_calls
-from thunderlite.ops.metadata import TensorResult, to_ir
+from thunderlite.ops import histories, torch_calls
+from thunderlite.ops.fake_tensors import TensorResult, meta_of, to_ir, with_stand_ins
 from thunderlite.ops.operators import as_view, bind_operator
 from thunderlite.ops.results import results_of
 from thunderlite.transforms.assumptions import Assumptions
@@ -88,7 +88,7 @@ class Recording:
                 raise Unrecordable("it applies an autograd.Function, whose backward would be lost")
 
     def _new(self, proxy: TensorProxy) -> _Tensor:
-        meta = metadata.with_stand_ins(proxy.meta, self.assumptions.from_ir)
+        meta = with_stand_ins(proxy.meta, self.assumptions.from_ir)
         tensor: _Tensor = internals.make_wrapper(_Tensor, meta, False)
         tensor.proxy, self._tensors[proxy] = proxy, tensor
         return tensor
@@ -99,7 +99,7 @@ class Recording:
             return value
         if value.requires_grad and torch.is_grad_enabled():
             raise Unrecordable("it uses a tensor from outside that requires grad")
-        proxy = TensorProxy(self._namer.numbered(), metadata.meta_of(value).dense())
+        proxy = TensorProxy(self._namer.numbered(), meta_of(value).dense())
         self.statements.append(bind_operator(aten.clone.default, value, output=proxy))
         return self._new(proxy)
 

@@ -1,0 +1,113 @@
+"""Finds the calls that fake tensors take and kernels refuse.
+
+If nothing used the result of such a call, no kernel would run, and eager's error would be lost.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import Any
+
+import torch
+
+from thunderlite.ir import NumberProxy, TensorProxy, sizes
+from thunderlite.ops import layouts
+from thunderlite.ops.dtypes import is_inexact
+from thunderlite.ops.operators import aten_name, operator_symbol
+
+# Where each has the values that it puts at indices.
+_SOURCES = {"index_copy": 3, "index_add": 3, "index_put": 2, "put": 2}
+# Of a tensor that is made for a trial run.
+_MOST_ELEMENTS = 1 << 22
+
+
+class KernelRefuses(RuntimeError):
+    """Fake tensors take a call for which eager raises."""
+
+
+def example_number(leaf: Any) -> Any:
+    return leaf.python_type(1) if isinstance(leaf, NumberProxy) else sizes.hint(leaf)
+
+
+def check_call(op: Any, flat: list[Any], spec: Any) -> None:
+    if op.namespace != "aten":
+        return
+    _check_source(op, flat, spec)
+    if operator_symbol(op).tags:
+        return
+    tensors = [x for x in flat if isinstance(x, TensorProxy)]
+    is_empty = any(0 in x.shape for x in tensors)
+    if any(tag.name in ("pointwise", "reduction") for tag in op.tags):
+        has_bools = torch.Tag.pointwise in op.tags and bool in map(type, flat)
+        if is_empty or has_bools or not all(is_inexact(x.dtype) for x in tensors):
+            _try_with_one_element(op, flat, spec, is_empty)
+    elif is_empty:
+        _try_at_full_size(op, flat, spec, tensors)
+
+
+def _check_source(op: Any, flat: list[Any], spec: Any) -> None:
+    """Fake tensors put any dtype at indices."""
+    name = aten_name(op).rstrip("_")
+    if (position := _SOURCES.get(name)) is None or len(args := spec.unflatten(flat)[0]) <= position:
+        return
+    target, source = args[0], args[position]
+    # Under a mask, a single value is a fill.
+    if source.dtype != target.dtype and (name != "index_put" or source.numel() != 1):
+        raise KernelRefuses(f"{name} puts {source.dtype} into {target.dtype}")
+
+
+def _refusal(op: Any, leaves: list[Any], spec: Any) -> str | None:
+    args, kwargs = spec.unflatten(leaves)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            op(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return str(error)
+    return None
+
+
+def _try_with_one_element(op: Any, flat: list[Any], spec: Any, is_empty: bool) -> None:
+    """For `floor` of bools, or `max` of no elements."""
+
+    def tiny(leaf: Any, on_cpu: bool) -> Any:
+        if not isinstance(leaf, TensorProxy):
+            return example_number(leaf)
+        shape = [min(sizes.hint(size), 1) for size in leaf.shape]
+        return torch.ones(shape, dtype=leaf.dtype, device="cpu" if on_cpu else leaf.device)
+
+    # The CPU is asked first, since a GPU would load each kernel.
+    for on_cpu in (True, False):
+        message = _refusal(op, [tiny(x, on_cpu) for x in flat], spec)
+        if message is None:
+            return
+        if not is_empty and not re.search("not implemented for|not support", message):
+            return
+    raise KernelRefuses(message)
+
+
+def _is_known(leaf: Any) -> bool:
+    """Whether its hints are this call's values. Those of numbers from data are only guesses."""
+    if isinstance(leaf, TensorProxy):
+        return all(map(_is_known, leaf.shape))
+    return (
+        sizes.is_of_inputs(leaf) if sizes.is_symbolic(leaf) else not isinstance(leaf, NumberProxy)
+    )
+
+
+def _try_at_full_size(op: Any, flat: list[Any], spec: Any, tensors: list[TensorProxy]) -> None:
+    """For a pool or a resampling of no pixels, where the other arguments depend on the sizes."""
+    # Integers may be indices, and zeros out of range.
+    if len(tensors) > 1 and not all(is_inexact(x.dtype) for x in tensors):
+        return
+    if not all(map(_is_known, flat)) or layouts.is_being_captured([x.meta for x in tensors]):
+        return
+    if any(sizes.hint(x.numel()) > _MOST_ELEMENTS for x in tensors):
+        return
+    leaves = [
+        layouts.zeros_like(x.meta) if isinstance(x, TensorProxy) else sizes.hint(x) for x in flat
+    ]
+    if (message := _refusal(op, leaves, spec)) is not None:
+        raise KernelRefuses(message)
