@@ -84,6 +84,40 @@ def efficientnet() -> Any:
     return timm.create_model("efficientnet_b0")
 
 
+def convnext() -> Any:
+    import timm
+
+    return timm.create_model("convnext_tiny")
+
+
+def whisper() -> Any:
+    """At the shapes of Whisper base."""
+    from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+    sizes = {"layers": 6, "attention_heads": 8, "ffn_dim": 2048}
+    both = {f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()}
+    return WhisperForConditionalGeneration(WhisperConfig(d_model=512, **both))
+
+
+def mixtral() -> Any:
+    """A small mixture of eight experts, of which each token takes two."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 8}
+    config = MixtralConfig(**sizes, num_attention_heads=16, num_key_value_heads=4)
+    return MixtralForCausalLM(config).to(torch.bfloat16)
+
+
+def qwen() -> Any:
+    """At the shapes of Qwen3-0.6B."""
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
+    config = Qwen3Config(**sizes, **heads, tie_word_embeddings=True)
+    return Qwen3ForCausalLM(config).to(torch.bfloat16).eval()
+
+
 def _weight(model: Any) -> torch.Tensor:
     return next(model.parameters())
 
@@ -125,6 +159,12 @@ def _image_training(model: Any, run: Any, may_autocast: bool) -> Step:
     return _training(
         model, may_autocast, lambda: torch.nn.functional.cross_entropy(run(images), labels)
     )
+
+
+def _speech_training(model: Any, run: Any, may_autocast: bool) -> Step:
+    sound = torch.randn(16, 80, 3000, device=_weight(model).device)
+    given = {"input_features": sound, "labels": _tokens(model, 16, 128), "use_cache": False}
+    return _training(model, may_autocast, lambda: run(**given).loss)
 
 
 @torch.no_grad()
@@ -175,5 +215,9 @@ OTHERS = {
     "t5_train": Workload(t5, _language_training((8, 256), is_mixed=True)),
     "swin_infer": Workload(swin, _classifying),
     "efficientnet_train": Workload(efficientnet, _image_training),
+    "convnext_train": Workload(convnext, _image_training),
+    "whisper_train": Workload(whisper, _speech_training),
+    "mixtral_train": Workload(mixtral, _language_training((4, 1024), is_mixed=False)),
+    "qwen_decode": Workload(qwen, _decoding),
 }
 WORKLOADS = HEADLINE | OTHERS

@@ -27,7 +27,7 @@ from thunderlite.transforms.aligned_matmuls import align_matmuls, has_unaligned_
 from thunderlite.transforms.applying import apply_post_optimization, apply_pre_prologue
 from thunderlite.transforms.assumptions import without_size_conditions
 from thunderlite.transforms.attention.calls import attention_calls, simplify_attention
-from thunderlite.transforms.attention.second_derivatives import with_plain_kernels
+from thunderlite.transforms.attention.math_kernel import has_math_attention, narrow_math_attention
 from thunderlite.transforms.attention.written_out import fuse_attention, may_have_written_attention
 from thunderlite.transforms.call_sites import with_backward_sites, with_call_sites
 from thunderlite.transforms.channels_last import has_convolutions_to_turn, turn_convolutions
@@ -35,6 +35,7 @@ from thunderlite.transforms.folded_sums import fold_sums, has_large_products
 from thunderlite.transforms.free_early import free_early
 from thunderlite.transforms.functionalize import functionalize
 from thunderlite.transforms.late_waits import has_collectives, wait_late
+from thunderlite.transforms.own_derivatives import with_plain_operators
 from thunderlite.transforms.patch_convolutions import convolve_patches, has_patch_convolutions
 from thunderlite.transforms.seeded_random import seed_random_operators
 from thunderlite.transforms.stem_convolutions import deepen_stems, has_stem_convolutions
@@ -90,6 +91,8 @@ def _rewrite(traces: list[Trace], claimer: Claimer) -> None:
         _run(traces, simplify_attention, calls, claimer.is_replaced)
     if may_have_written_attention(traces[-1], claimer.is_fused):
         _run(traces, fuse_attention, claimer.is_fused, claimer.is_replaced)
+    if has_math_attention(traces[-1], claimer.is_fused):
+        _run(traces, narrow_math_attention, claimer.is_fused, claimer.is_replaced)
     if has_patch_convolutions(traces[-1], claimer.is_fused):
         _run(traces, convolve_patches, claimer.is_fused, claimer.is_replaced)
     if has_stem_convolutions(traces[-1], claimer.is_fused):
@@ -162,7 +165,7 @@ def compile_traces(
         with records.stage(Stage.BACKWARD):
             forward, join, backwards = autograd.differentiate(traces[-1])
         stages = stages._replace(join=join, backwards=backwards)
-        traces.append(with_plain_kernels(forward))
+        traces.append(with_plain_operators(forward))
         # A checkpoint can recompute only what is pure.
         _simplify(
             traces, claimer, is_forward=True, all_pure=any(b.region is not None for b in backwards)

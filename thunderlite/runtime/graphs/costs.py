@@ -48,7 +48,8 @@ class Costs:
     def _products(self, op: BoundSymbol) -> int:
         name = op.sym.name
         if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
-            return self._count((*op.output.shape, op.args[-1].shape[-2]))
+            *_, right = (x for x in op.args if isinstance(x, TensorProxy))
+            return self._count((*op.output.shape, right.shape[-2]))
         if name == "convolution":
             return self._count((*op.output.shape, *op.args[1].shape[1:]))
         if name == "convolution_backward":

@@ -27,12 +27,12 @@ from thunderlite.transforms.rewriting import Predicate, is_fused_on
 from thunderlite.transforms.settings import Setting, in_plain_state
 
 
-def _arguments(call: BoundSymbol) -> dict[str, Any]:
+def arguments_of(call: BoundSymbol) -> dict[str, Any]:
     schema = torch.ops.aten.scaled_dot_product_attention.default
     return named_arguments(schema, call.args, call.kwargs)
 
 
-def _is_call(bsym: BoundSymbol) -> bool:
+def is_attention_call(bsym: BoundSymbol) -> bool:
     """Within a block of `sdpa_kernel`, capture leaves only operators, and so those stay."""
     return bsym.sym.fn is F.scaled_dot_product_attention and bsym.executor is None
 
@@ -47,7 +47,7 @@ def _plans_each_step(call: BoundSymbol) -> bool:
 
 
 def _may_gain(call: BoundSymbol, has_copies: bool, is_fused: Predicate) -> bool:
-    args = _arguments(call)
+    args = arguments_of(call)
     tensors = [args[name] for name in ("query", "key", "value")]
     may_repeat = has_copies and not args["enable_gqa"]
     if args["attn_mask"] is None and not may_repeat and not _plans_each_step(call):
@@ -63,7 +63,7 @@ def _may_gain(call: BoundSymbol, has_copies: bool, is_fused: Predicate) -> bool:
 
 def attention_calls(trace: Trace, is_fused: Predicate) -> list[BoundSymbol]:
     """Those that `simplify_attention` may change."""
-    if not (calls := list(filter(_is_call, trace.bound_symbols))):
+    if not (calls := list(filter(is_attention_call, trace.bound_symbols))):
         return []
     clones = (op for op in trace.operators() if op.sym.fn is torch.ops.aten.clone.default)
     has_copies = any(isinstance(op.output, TensorProxy) and op.output.ndim == 5 for op in clones)
@@ -98,7 +98,7 @@ class _Simplifier:
     def run(self, results: set[Any]) -> Trace:
         editor = self._editor
         for call, setting in zip(editor.trace.bound_symbols, editor.splicer.settings):
-            is_wanted = _is_call(call) and call.output in results
+            is_wanted = is_attention_call(call) and call.output in results
             if is_wanted and not any(map(self._is_replaced, call.operators())):
                 self._simplify(call, setting)
         return editor.finished()
@@ -113,14 +113,14 @@ class _Simplifier:
             # Kernels differ in what they give for a row that a mask hides entirely.
             if new and before and after and (mask is None or after.sym is before.sym):
                 return self._editor.replace(call, [op.tagged(*call.own_tags) for op in new])
-        if _arguments(call)["attn_mask"] is not None and len(call.subsymbols) > 1:
+        if arguments_of(call)["attn_mask"] is not None and len(call.subsymbols) > 1:
             # Its operators convert and pad the mask, which all layers can then share.
             self._editor.open(call)
         return None
 
     def _spellings(self, call: BoundSymbol) -> Iterator[tuple[Any, ...]]:
         """Functions with their arguments, the best first."""
-        args, start = _arguments(call), self._editor.start_of(call)
+        args, start = arguments_of(call), self._editor.start_of(call)
         q, k, v, mask = (args[name] for name in ("query", "key", "value", "attn_mask"))
         options = {name: args[name] for name in ("dropout_p", "is_causal", "scale")}
         lengths, form = (q.shape[2], k.shape[2]), None

@@ -1,20 +1,17 @@
-"""Gives a fused kernel the second derivatives that the code which it stands for had.
-
-Only autograd sees the function that does this. Its forward then gets the plain operator back.
-"""
+"""Gives a fused kernel the second derivatives that the code which it stands for had."""
 
 from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from thunderlite.ir import BoundSymbol, Symbol, Trace
+from thunderlite.ir import BoundSymbol
 from thunderlite.ops.operators import named_arguments
+from thunderlite.transforms.own_derivatives import differentiated_by
 
 
 def _gradients(args: dict[str, Any], grad: Tensor) -> list[Tensor]:
@@ -43,32 +40,14 @@ def _if_differentiated(args: dict[str, Any], fused: Any, incoming: Any) -> Any:
     return (*(None if old is None else new for old, new in zip(fused, found)), *fused[3:])
 
 
-@dataclass(frozen=True)
-class _Differentiable:
-    kernel: Symbol
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        assert self.kernel.fn is not None
-        results = self.kernel.fn(*args, **kwargs)
-        if (node := results[0].grad_fn) is not None:
-            named = named_arguments(self.kernel.fn, args, kwargs)
-            node.register_hook(functools.partial(_if_differentiated, named))
-        return results
-
-
-@functools.cache
-def _symbol_for(kernel: Symbol) -> Symbol:
-    return Symbol(f"differentiable{kernel.name}", _Differentiable(kernel))
+def _with_hook(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    results = kernel(*args, **kwargs)
+    if (node := results[0].grad_fn) is not None:
+        named = named_arguments(kernel, args, kwargs)
+        node.register_hook(functools.partial(_if_differentiated, named))
+    return results
 
 
 def twice_differentiable(kernel: BoundSymbol) -> BoundSymbol:
     """For a kernel with a scale, no dropout, and no mask that takes a gradient."""
-    return kernel.replace(sym=_symbol_for(kernel.sym))
-
-
-def with_plain_kernels(forward: Trace) -> Trace:
-    statements = [
-        s.replace(sym=s.sym.fn.kernel) if type(s.sym.fn) is _Differentiable else s
-        for s in forward.bound_symbols
-    ]
-    return forward.replace(bound_symbols=statements)
+    return differentiated_by(_with_hook, kernel)
