@@ -31,6 +31,7 @@ from thunderlite.transforms.attention.math_kernel import has_math_attention, nar
 from thunderlite.transforms.attention.written_out import fuse_attention, may_have_written_attention
 from thunderlite.transforms.call_sites import with_backward_sites, with_call_sites
 from thunderlite.transforms.channels_last import has_convolutions_to_turn, turn_convolutions
+from thunderlite.transforms.convolution_biases import has_convolution_biases, separate_biases
 from thunderlite.transforms.folded_sums import fold_sums, has_large_products
 from thunderlite.transforms.free_early import free_early
 from thunderlite.transforms.functionalize import functionalize
@@ -97,6 +98,8 @@ def _rewrite(traces: list[Trace], claimer: Claimer) -> None:
         _run(traces, convolve_patches, claimer.is_fused, claimer.is_replaced)
     if has_stem_convolutions(traces[-1], claimer.is_fused):
         _run(traces, deepen_stems, claimer.is_fused, claimer.is_replaced)
+    if has_convolution_biases(traces[-1], claimer.is_fused):
+        _run(traces, separate_biases, claimer.is_fused, claimer.is_replaced)
 
 
 def _simplify(

@@ -62,6 +62,10 @@ def test_a_hidden_row_has_eagers_result_and_gradients(fill, device):
     assert operand_dtypes(operators(compare(biased, *args))) == {HALF}
 
 
+def test_check_takes_the_rounding_for_no_fault(device):
+    assert thunderlite.check(jit(biased, executors=["triton"]), *arguments(device))
+
+
 def test_without_gradients(device):
     args = [t.detach() for t in arguments(device)]
 

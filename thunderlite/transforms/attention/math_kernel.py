@@ -92,7 +92,7 @@ def has_math_attention(trace: Trace, is_fused: Predicate) -> bool:
 def _narrow(editor: Editor, call: BoundSymbol) -> None:
     operators = enumerate(call.operators(), editor.start_of(call))
     places = [at for at, op in operators if op.sym.fn is aten.bmm.default]
-    codes = functools.partial(_scores, _scale_of(call)), _weighted
+    codes: list[Any] = [functools.partial(_scores, _scale_of(call)), _weighted]
     for at, op, code in zip(places, _products(call), codes):
         new = editor.recorded_at(at, code, *op.args)
         if new and editor.takes_gradient(at, op.inputs):
