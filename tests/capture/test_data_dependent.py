@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import thunderlite
 from tests.support import assert_same, jit, names, verify_all
+from thunderlite.api import dispatcher_of
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -298,3 +299,37 @@ def test_the_other_branch_gets_the_right_tensors_after_a_factory_that_was_new():
     jitted = thunderlite.jit(fn, fullgraph=True)
     for x in (torch.ones(2), -torch.ones(2)):
         assert torch.equal(jitted(x), fn(x))
+
+
+def with_layer_drop(skips):
+    def fn(x):
+        for _ in range(3):
+            if not skips(torch.rand([])):
+                x = x.sin() + 1
+        return x
+
+    return fn
+
+
+def changed_draw(number):
+    number.view(1).sub_(0.5)
+    return number < 0
+
+
+def changed_answer(number):
+    return (number < 0).logical_not_()
+
+
+SURE = [lambda u: u < 0.0, lambda u: u < 1, lambda u: u >= 0, lambda u: u >= 1.5]
+UNSURE = [lambda u: u < 0.5, lambda u: u - 0.5 < 0, changed_draw, changed_answer]
+
+
+@pytest.mark.parametrize("skips", [*SURE, *UNSURE])
+def test_a_draw_that_cannot_matter_is_made_and_ends_no_segment(skips, device):
+    fn, x = with_layer_drop(skips), torch.ones(3, device=device)
+    jitted, outcomes = jit(fn), []
+    for run in (fn, jitted):
+        torch.manual_seed(0)
+        outcomes.append(([run(x) for _ in range(8)], torch.rand(2)))
+    assert_same(*outcomes)
+    assert (len(dispatcher_of(jitted).last) == 1) == (skips in SURE)

@@ -16,6 +16,7 @@ from thunderlite.capture.reads import Reads
 from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.segments import SegmentBuilder
 from thunderlite.capture.subscripts import has_masks, without_masks
+from thunderlite.capture.sure_draws import sure_truth
 from thunderlite.capture.tensors import Tensors
 from thunderlite.capture.traced_tensor import Memory, TracedTensor, in_trace, is_recorded
 from thunderlite.capture.unsupported import NeedsMemory, Unsupported, invoke, raise_for_program
@@ -365,6 +366,10 @@ class OperatorRecorder(internals.DispatchMode):
         """The Python value that `statement` gives on the tensors among `flat`."""
         if self._is_constant(statement, flat):
             return self._folder.value_of(statement)
+        if statement.sym.fn is torch.Tensor.__bool__:
+            truth = sure_truth(statement.args[0], self._segments.statements)
+            if truth is not None:
+                return truth
         value, source = self._find(statement, flat)
         return self._values.make(value, "{0}", source)
 
