@@ -22,7 +22,16 @@ def test_a_dimension_of_no_elements_splits_into_one_piece(dynamic):
 
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize(
-    "unused", [torch.Tensor.floor_, torch.argmax, lambda x: x.mul_(2), lambda x: x.float() - True]
+    "unused",
+    [
+        torch.Tensor.floor_,
+        torch.argmax,
+        lambda x: x.mul_(2),
+        lambda x: x.float() - True,
+        lambda x: torch.rsub(x.float(), x),
+        lambda x: torch.rsub(x.float(), True),
+        lambda x: x.dot(x),
+    ],
 )
 def test_a_dtype_with_no_kernel_raises_even_if_the_result_is_unused(unused, dynamic):
     def fn(x):
@@ -70,6 +79,13 @@ def test_a_batch_of_no_images_is_no_error(dynamic):
         return F.adaptive_avg_pool2d(F.conv2d(x, weight), 2), torch.cat([x, x]), x.cumsum(0)
 
     check(fn, torch.ones(0, 3, 4, 4), torch.ones(2, 3, 1, 1), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("fn", [torch.rsub, torch.floor_divide])
+def test_integers_in_two_orders_give_eagers_strides(fn, device):
+    a = torch.arange(1, 11, device=device).view(2, 5)
+    b = torch.arange(1, 36, device=device).view(5, 7, 1).permute(1, 2, 0)
+    assert jit(lambda a, b: fn(a, b) + 1, executors=["triton"])(a, b).stride() == fn(a, b).stride()
 
 
 @pytest.mark.parametrize("index", [4, -5])

@@ -131,6 +131,15 @@ def test_strides_that_change():
     assert count(lambda x: x * 2, *((torch.randn(1, n)[:, -1:],) for n in range(5, 12))) == 2
 
 
+@pytest.mark.parametrize("fn", [torch.gt, torch.add, lambda a, b: torch.where(a > 0, b, a)])
+def test_operands_in_different_orders_give_eagers_strides_at_a_size_of_one(fn, device):
+    jitted = jit(fn, dynamic=True, executors=["triton"])
+    for n, m in [(2, 3), (8, 3), (2, 1), (1, 3)]:
+        a, b = torch.randn(3, 1, n).permute(2, 1, 0).to(device), torch.randn(n, m, 3).to(device)
+        got, want = jitted(a, b), fn(a, b)
+        assert torch.equal(got, want) and got.squeeze().stride() == want.squeeze().stride()
+
+
 def test_a_write_that_overlaps_only_at_some_sizes(device):
     def fn(x, like):
         x.unfold(0, len(like), 3).add_(1)

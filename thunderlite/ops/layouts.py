@@ -14,7 +14,7 @@ import torch
 
 from thunderlite.ir import Tag, TensorMeta, TensorProxy, sizes, trees
 from thunderlite.ops.dtypes import is_inexact
-from thunderlite.ops.operators import default_generator, operator_symbol
+from thunderlite.ops.operators import default_generator, is_pointwise, operator_symbol
 
 # Their results are contiguous whatever they are given, and they cost the most to run.
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
@@ -71,7 +71,7 @@ def _is_worth_running(op: Any, given: Sequence[TensorMeta], made: Sequence[Tenso
         return False
     if all(len(m.shape) < 2 or 0 in m.shape for m in made) or any(0 in m.shape for m in given):
         return False
-    if torch.Tag.pointwise in op.tags:
+    if is_pointwise(op):
         return not all(map(is_standard, metas))
     has_integers = any(not (is_inexact(m.dtype) or m.dtype is torch.bool) for m in given)
     # A lone tensor has nothing to be an index into.
@@ -95,8 +95,7 @@ def _stand_ins(op: Any, flat: list[Any]) -> Iterator[Any]:
             meta = meta._replace(device=torch.device("meta"))
         if meta not in made or 0 in meta.shape:
             # Integer division refuses zeros.
-            is_pointwise = torch.Tag.pointwise in op.tags
-            made[meta] = zeros_like(meta).fill_(1) if is_pointwise else zeros_like(meta)
+            made[meta] = zeros_like(meta).fill_(1) if is_pointwise(op) else zeros_like(meta)
         yield made[meta].detach()
 
 

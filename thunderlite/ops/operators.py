@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,9 +21,11 @@ aten = torch.ops.aten
 
 # Views whose schemas say otherwise, to keep them from autograd's checks.
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
-_SOLVERS = ("linalg_eig", "_linalg_", "cholesky", "linalg_lstsq", "masked_scatter", "histc")
+_SOLVERS = ("linalg_eig", "_linalg_", "cholesky", "linalg_lstsq", "masked_scatter")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _COPIES = ("cat", "stack", "copy", "copy_", "fill", "fill_")
+# PyTorch lacks the tag on these, or on some of their overloads.
+_ALSO_POINTWISE = frozenset({"rsub", "floor_divide", "masked_fill", "complex", "polar"})
 
 
 @functools.cache
@@ -122,6 +125,11 @@ def versioned_writes(op: BoundSymbol) -> tuple[TensorProxy, ...]:
     return op.replace(sym=replace(op.sym, written=written)).writes
 
 
+def is_pointwise(op: Any) -> bool:
+    """Whether each result depends on one element of each operand, after broadcasting."""
+    return torch.Tag.pointwise in op.tags or aten_name(op) in _ALSO_POINTWISE
+
+
 @functools.cache
 def _is_total(op: Any) -> bool:
     """A quick answer for most operators: no values can make this one raise."""
@@ -131,9 +139,14 @@ def _is_total(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags and not (is_partial or is_random)
 
 
-def _may_raise(op: Any, args: Sequence[Any]) -> bool:
+def _may_raise(op: Any, args: Sequence[Any], kwargs: Any) -> bool:
     """Errs towards yes. On a GPU a bad index ends the process, so there is nothing to catch."""
     symbol = operator_symbol(op)
+    if aten_name(op) == "histc":
+        # Only with no range given does it look for one in the values.
+        named = named_arguments(op, args, kwargs)
+        are_known = {type(named["min"]), type(named["max"])} <= {int, float}
+        return not (are_known and -math.inf < named["min"] < named["max"] < math.inf)
     if Tag.EFFECT in symbol.tags or symbol.name.startswith(_SOLVERS):
         # If a collective fails, making it again would not help.
         return not distributed.is_collective(op)
@@ -155,7 +168,7 @@ def bind_operator(op: Any, *args: Any, output: Any = None, **kwargs: Any) -> Bou
     """A statement that calls `op`, with the tags and writes that these arguments give it."""
     found = {
         Tag.RANDOM: _draws_random_numbers(op, args, kwargs),
-        Tag.MAY_RAISE: _may_raise(op, args),
+        Tag.MAY_RAISE: _may_raise(op, args, kwargs),
     }
     tags = frozenset(tag for tag, holds in found.items() if holds)
     symbol = operator_symbol(op, _undeclared_writes(op, args, kwargs))

@@ -14,7 +14,7 @@ import torch
 from thunderlite.ir import NumberProxy, TensorProxy, sizes
 from thunderlite.ops import layouts
 from thunderlite.ops.dtypes import is_inexact
-from thunderlite.ops.operators import aten_name, operator_symbol
+from thunderlite.ops.operators import aten_name, is_pointwise, operator_symbol
 
 # Where each has the values that it puts at indices.
 _SOURCES = {"index_copy": 3, "index_add": 3, "index_put": 2, "put": 2}
@@ -38,12 +38,24 @@ def check_call(op: Any, flat: list[Any], spec: Any) -> None:
         return
     tensors = [x for x in flat if isinstance(x, TensorProxy)]
     is_empty = any(0 in x.shape for x in tensors)
-    if any(tag.name in ("pointwise", "reduction") for tag in op.tags):
-        has_bools = torch.Tag.pointwise in op.tags and bool in map(type, flat)
+    if is_pointwise(op) or any(tag.name == "reduction" for tag in op.tags):
+        has_bools = is_pointwise(op) and bool in map(type, flat)
         if is_empty or has_bools or not all(is_inexact(x.dtype) for x in tensors):
             _try_with_one_element(op, flat, spec, is_empty)
     elif is_empty:
         _try_at_full_size(op, flat, spec, tensors)
+    elif _is_arithmetic_on_bools(flat, spec):
+        _try_with_one_element(op, flat, spec, is_empty)
+
+
+def _is_arithmetic_on_bools(flat: list[Any], spec: Any) -> bool:
+    """As for `dot`. With neither indices nor sizes among its arguments, any shape is safe."""
+    args, kwargs = spec.unflatten(flat)
+    given = (*args, *kwargs.values())
+    if not all(isinstance(x, TensorProxy | int | float) for x in given):
+        return False
+    dtypes = {x.dtype for x in given if isinstance(x, TensorProxy)}
+    return {dtype for dtype in dtypes if not is_inexact(dtype)} == {torch.bool}
 
 
 def _check_source(op: Any, flat: list[Any], spec: Any) -> None:

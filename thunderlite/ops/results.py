@@ -9,13 +9,11 @@ from __future__ import annotations
 import itertools
 from typing import Any, NamedTuple
 
-import torch
-
 from thunderlite import torch_internals as internals
 from thunderlite.ir import Size, TensorMeta, TensorProxy, sizes
 from thunderlite.ops import metadata
 from thunderlite.ops.fake_tensors import Results, TensorResult
-from thunderlite.ops.operators import named_arguments
+from thunderlite.ops.operators import is_pointwise, named_arguments
 from thunderlite.ops.size_node import SizeNode, Values, decided
 
 _CACHE_SIZE = 1 << 12
@@ -102,17 +100,33 @@ def _laid_out_like(meta: TensorMeta, example: TensorMeta, values: Values) -> Ten
     return meta._replace(strides=tuple(spelled.get(b, b) if n == 1 else a for n, a, b in steps))
 
 
+def _is_in_order(meta: TensorMeta) -> bool:
+    order = [d for d in meta.memory_order() if meta.shape[d] != 1 and meta.strides[d] != 0]
+    return order == sorted(order)
+
+
+def _ask_about_ones(tensors: list[TensorProxy], shape: tuple[Size, ...], asker: Values) -> None:
+    """Operands vote on the order of the result, and a size of 1 may change who is heard."""
+    voters = [t.meta for t in tensors if t.ndim > 1]
+    are_alike = len({(m.shape, m.memory_order()) for m in voters}) < 2
+    if not are_alike and not all(map(_is_in_order, voters)):
+        for size in shape:
+            bool(asker.from_ir(size) != 1)  # Asking adds a guard.
+
+
 def _pointwise(op: Any, flat: list[Any], example: Results, asker: Values) -> Results | None:
     """Fake tensors take long over these, and ask much that makes no difference."""
-    if torch.Tag.pointwise not in op.tags or len(example.leaves) != 1:
+    if not is_pointwise(op) or len(example.leaves) != 1:
         return None
     (leaf,) = example.leaves
-    shape = _broadcast([x.shape for x in flat if isinstance(x, TensorProxy)], asker)
+    tensors = [x for x in flat if isinstance(x, TensorProxy)]
+    shape = _broadcast([x.shape for x in tensors], asker)
     if tuple(map(asker.hint, shape)) != leaf.meta.shape:
         return None
     if leaf.same_as is not None:
         meta = flat[leaf.same_as].meta
     elif leaf.view_of is None and leaf.meta.is_dense():
+        _ask_about_ones(tensors, shape, asker)
         meta = _laid_out_like(leaf.meta._replace(shape=shape), leaf.meta, asker)
     else:
         return None
@@ -157,7 +171,7 @@ def _symbolic(op: Any, flat: list[Any], spec: Any, asker: _Questions) -> Results
     # A size of 0 or 1 hides the order of dimensions.
     is_telling = op.namespace == "aten" and all(asker.hint(n) > 1 for n in lengths)
     has_numbers = any(metadata.is_dynamic(x) for x in flat if not isinstance(x, TensorProxy))
-    may_be_quick = is_telling and not has_numbers and torch.Tag.pointwise in op.tags
+    may_be_quick = is_telling and not has_numbers and is_pointwise(op)
     if may_be_quick and (results := _pointwise(op, flat, example(), asker)):
         return results
     try:

@@ -26,7 +26,7 @@ from thunderlite.ir import (
     trees,
 )
 from thunderlite.ops import metadata
-from thunderlite.ops.operators import bind_operator, operator_symbol, out_of_place
+from thunderlite.ops.operators import bind_operator, is_pointwise, operator_symbol, out_of_place
 from thunderlite.transforms.cpu_constants import without_cpu_constants
 from thunderlite.transforms.doubtful_writes import pin_doubtful_writes
 from thunderlite.transforms.expansions import expansion, may_expand
@@ -36,8 +36,8 @@ from thunderlite.transforms.rewriting import Predicate, rewritten, standing_for
 aten = torch.ops.aten
 
 
-# Elementwise, though PyTorch doesn't tag them so.
-_UNTAGGED = frozenset("copy fill masked_fill floor_divide hardswish leaky_relu".split())
+# Elementwise, though some versions of PyTorch don't tag them so.
+_UNTAGGED = frozenset({"copy", "fill", "hardswish", "leaky_relu"})
 # So are these, but what they return is always contiguous.
 _TRIANGLES = (aten.tril.default, aten.triu.default)
 
@@ -48,7 +48,7 @@ def _pure_variant(op: Any, result: TensorMeta) -> Any:
         return None
     if pure in _TRIANGLES:
         return pure if result.strides == sizes.contiguous_strides(result.shape) else None
-    is_elementwise = torch.Tag.pointwise in pure.tags or operator_symbol(pure).name in _UNTAGGED
+    is_elementwise = is_pointwise(pure) or operator_symbol(pure).name in _UNTAGGED
     return pure if is_elementwise else None
 
 
