@@ -198,3 +198,43 @@ def test_case_with_a_graph_from_its_second_call(name, monkeypatch):
     want = observe(CASES[name], lambda fn: fn, "cuda")
     got = observe(CASES[name], thunderlite.jit(cudagraphs=True, fullgraph=True), "cuda")
     assert_equal(got, want, getattr(CASES[name], "tolerance", None))
+
+
+def grouped(x):
+    rows = x.repeat(8, 2).bfloat16()
+    weights = torch.stack([rows[:16], rows[16:]]).mT
+    ends = torch.histc(torch.arange(32, device="cuda").int() // 16, 2, 0, 1).cumsum(0).int()
+    return torch._grouped_mm(rows, weights, ends).float()
+
+
+LAUNCHING = {
+    "grouped_mm": grouped,
+    "histc": lambda x: x.histc(5, -1, 1),
+    "searchsorted": lambda x: torch.searchsorted(x.sort().values, x),
+    "bucketize": lambda x: torch.bucketize(x, torch.linspace(-1, 1, 5, device="cuda")),
+    "scans": lambda x: x.cummax(1).values + x.cummin(0).values + x.logcumsumexp(1),
+    "moves": lambda x: x.roll(1, 1).flip(0).repeat(1, 2),
+    "patches": lambda x: F.fold(F.unfold(x[None, None], 2), (4, 8), 2),
+    "weight_norm": lambda x: torch._weight_norm(x, x[:, :1].contiguous()),
+    "glu": lambda x: F.glu(x) + torch.eye(4, device="cuda"),
+    "pixels": lambda x: F.pixel_unshuffle(F.pixel_shuffle(x.view(4, 2, 4), 2), 2),
+    "layer_drop": lambda x: x if torch.rand([]) < 0.0 else x + 1,
+}
+
+
+@pytest.mark.parametrize("name", LAUNCHING)
+def test_an_operator_that_only_launches_cuts_no_stretch(name):
+    if name == "grouped_mm" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("this card has no kernel for it")
+
+    def fn(x):
+        return LAUNCHING[name](x.sin().cos()).sin().cos()
+
+    jitted = graphed(fn, executors=[])
+    for i in range(CALLS):
+        x, replays = batch(), thunderlite.graph_replays(jitted)
+        torch.manual_seed(i)
+        got = jitted(x), torch.rand(2)
+        torch.manual_seed(i)
+        assert_same(got, (fn(x), torch.rand(2)))
+    assert thunderlite.graph_replays(jitted) == replays + 1

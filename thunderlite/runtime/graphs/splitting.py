@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -150,6 +149,22 @@ class _Splitter:
         return [_PACK.bind(list(tensors), output=box), call, *views]
 
 
+def _runs(splitter: _Splitter) -> Iterator[tuple[torch.device | None, list[int]]]:
+    """The positions of neighbours that one graph could hold, or that none can."""
+    device, positions = None, list[int]()
+    for position, bsym in enumerate(splitter.body):
+        own = splitter.device_of(position)
+        if own != device:
+            if device and device.type != "cpu" and statements.is_host_draw(bsym):
+                # As for layer drop. It goes ahead of the stretch, which it would cut.
+                yield None, [position]
+                continue
+            yield device, positions
+            device, positions = own, []
+        positions.append(position)
+    yield device, positions
+
+
 def with_stretches(
     trace: Trace,
     interface: Interface,
@@ -160,10 +175,11 @@ def with_stretches(
     """`make` gives the function for a stretch. None if the trace has no stretch."""
     splitter = _Splitter(trace, interface, fusers)
     steps: list[BoundSymbol] = []
-    for device, group in itertools.groupby(range(len(splitter.body)), splitter.device_of):
-        positions = list(group)
+    has_stretch = False
+    for device, positions in _runs(splitter):
         body = [splitter.body[i] for i in positions]
         if device is not None and costs.launches(body) >= least_launches:
-            body = splitter.stretch(positions, device, make)
+            call = splitter.stretch(positions, device, make)
+            body, has_stretch = call, has_stretch or call != body
         steps += body
-    return None if steps == splitter.body else free_early(trace.replace(bound_symbols=steps))
+    return free_early(trace.replace(bound_symbols=steps)) if has_stretch else None

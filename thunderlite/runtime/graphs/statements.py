@@ -24,7 +24,9 @@ _LIBRARIES = re.compile(
     r"|\w*(pool|pad|upsample|grid_sampler)\w*|embedding_dense_backward|_index_put_impl_"
     r"|index_(put|add|copy|select|fill)_?|scatter(_add|_reduce)?_?|sort|topk|cum(sum|prod)|tri[lu]_?"
     r"|(new_)?empty(_like|_strided)?|rand(n|int)?(_like)?|(uniform|normal|bernoulli|exponential)_"
-    r"|(zero|fill|copy)_|_foreach_\w+"
+    r"|(zero|fill|copy)_|_foreach_\w+|searchsorted|bucketize|cum(max|min)|logcumsumexp|roll|flip"
+    r"|repeat|im2col|col2im|_weight_norm_interface(_backward)?|glu(_backward)?"
+    r"|histc|eye|linspace|pixel_(un)?shuffle"
 )
 _PLAIN_TAGS = frozenset({Tag.VIEW, Tag.RANDOM, Tag.LATE, Tag.MAY_RAISE})
 _BLAS = re.compile(r"mm|mv|dot|conv")
@@ -54,6 +56,14 @@ def is_known(bsym: BoundSymbol, fusers: Collection[str]) -> bool:
     )
 
 
+def _has_grouped_kernel(op: BoundSymbol) -> bool:
+    """Elsewhere PyTorch reads the offsets on the host, and multiplies group by group."""
+    tensors = (*op.args[:2], op.output)
+    if not all(t.dtype is torch.bfloat16 and t.device.type == "cuda" for t in tensors):
+        return False
+    return torch.cuda.get_device_capability(op.output.device)[0] in (9, 10)
+
+
 def _only_launches(op: BoundSymbol) -> bool:
     name = op.sym.name
     if Tag.MAY_RAISE in op.tags:
@@ -67,6 +77,8 @@ def _only_launches(op: BoundSymbol) -> bool:
     if "efficient_attention" in name:
         # Its seed is on the card within a capture, and on the host otherwise.
         return not named_arguments(op.sym.fn, op.args, op.kwargs)["dropout_p"]
+    if name == "_grouped_mm":
+        return _has_grouped_kernel(op)
     is_pointwise = torch.Tag.pointwise in getattr(op.sym.fn, "tags", ())
     return is_pointwise or ops.has_lowering(op.sym) or bool(_LIBRARIES.fullmatch(name))
 
@@ -100,6 +112,14 @@ def device_of(bsym: BoundSymbol, fusers: Collection[str]) -> torch.device | None
         if output.ndim or not devices or not any("attention" in p.sym.name for p in parts):
             devices.add(output.device)
     return devices.pop() if len(devices) == 1 else None
+
+
+def is_host_draw(bsym: BoundSymbol) -> bool:
+    """Whether it only makes random numbers on the CPU, for which no work of the card matters."""
+    is_factory = bsym.executor == TORCH.name and bsym.tags == {Tag.RANDOM} and not bsym.inputs
+    return is_factory and all(
+        isinstance(p, TensorProxy) and p.device.type == "cpu" for p in bsym.outputs
+    )
 
 
 def may_use_blas(bsym: BoundSymbol) -> bool:
