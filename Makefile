@@ -81,6 +81,7 @@ bench: setup
 	$(PY) benchmarks/memory_bound.py
 	$(PY) benchmarks/models.py
 	$(PY) benchmarks/models.py --workloads llama_forward t5_train swin_infer efficientnet_train
+	$(PY) benchmarks/models.py --workloads convnext_train whisper_train mixtral_train qwen_decode
 	$(PY) benchmarks/generation.py
 	$(PY) benchmarks/long_runs.py
 	$(PY) benchmarks/matmuls.py

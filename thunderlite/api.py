@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from thunderlite.reports import Report, report_on
 from thunderlite.runtime.jitted_function import JittedFunction, jit_function
 from thunderlite.runtime.jitted_module import JittedModule, transform_and_jit, without_wrapper
 from thunderlite.runtime.parts import DispatcherWithParts
-from thunderlite.transforms import NaNFinder, Transform
+from thunderlite.transforms import Transform
 from thunderlite.transforms.base import MODULE_HOOK, TRACE_HOOKS, overrides
 
 _NOT_GIVEN: Any = object()
@@ -178,5 +177,4 @@ def count_bytes(fn: Any, /, *args: Any, **kwargs: Any) -> ByteCount:
     original = without_wrapper(fn)
     options = Options() if original is fn else dispatcher_of(fn).options
     # Counting leaves results uninitialized, and the finder would find NaNs in them.
-    transforms = [t for t in options.transforms if not isinstance(t, NaNFinder)]
-    return count_call(original, args, kwargs, replace(options, transforms=transforms))
+    return count_call(original, args, kwargs, options.without_nan_finders())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from thunderlite import autograd, records
@@ -17,6 +17,7 @@ from thunderlite.ir.guards import with_size_guards
 from thunderlite.records import Stage
 from thunderlite.recovery import recovering
 from thunderlite.transforms import (
+    NaNFinder,
     Transform,
     check_inplace_copies,
     cse,
@@ -60,6 +61,10 @@ class Options:
     def takes_symbolic_sizes(self) -> bool:
         fusers = (e for e in self.executors or () if isinstance(e, FusionExecutor))
         return all(fuser.takes_symbolic_sizes for fuser in fusers)
+
+    def without_nan_finders(self) -> Options:
+        others = [t for t in self.transforms if not isinstance(t, NaNFinder)]
+        return replace(self, transforms=others)
 
     def __getstate__(self) -> dict[str, Any]:
         names = None if self.executors is None else list(map(name_if_known, self.executors))

@@ -11,29 +11,27 @@ from thunderlite.ir import (
     Namer,
     NumberProxy,
     Opaque,
-    SizeSymbol,
     Trace,
     python_symbol,
     sizes,
 )
-from thunderlite.ops.fake_tensors import to_ir
-from thunderlite.ops.size_node import SizeNode, Values, condition_for
+from thunderlite.ops.derived_numbers import RecordedValues
+from thunderlite.ops.size_node import SizeNode, condition_for
 
 _CHECK = python_symbol("check", "if not ({0}): return None")
 _CHECK_FLOAT = python_symbol("check", "if {0}({1}, {2}): return None")
 _CALL = python_symbol("call", "{0}({rest})")
 
 
-class Numbers(Values):
+class Numbers(RecordedValues):
     """Derivative formulas may branch on sizes, and do arithmetic on scalars."""
 
     def __init__(self, values: Mapping[NumberProxy, Any]) -> None:
+        super().__init__(Namer(p.name for p in values), "n", _CALL)
         self.given = tuple(values)
         self._values = dict(values)
-        self._namer = Namer(p.name for p in values)
         self._hints: dict[Any, Any] = {}
         self._guarded: set[Any] = set()
-        self.statements: list[BoundSymbol] = []
 
     def from_ir(self, value: Any) -> Any:
         if isinstance(value, NumberProxy):
@@ -60,20 +58,8 @@ class Numbers(Values):
         else:
             self.statements.append(_CHECK.bind(condition_for(expr, value)))
 
-    def derive(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        hint = fn(*(x.node.hint if hasattr(x, "node") else x for x in args), **kwargs)
-        if not any(hasattr(x, "node") for x in args):
-            return hint
-        name = self._namer.numbered("n")
-        is_size = type(hint) is int
-        symbol = SizeSymbol.make(name, hint, nonnegative=False) if is_size else None
-        proxy = NumberProxy(name, type(hint), symbol, hint)
-        self._values[proxy] = hint
-        self.statements.append(_CALL.bind(Opaque(fn), *map(to_ir, args), output=proxy))
-        if type(hint) is bool:
-            self.guard(proxy, hint)
-            return hint
-        return self.from_ir(proxy)
+    def note_derived(self, proxy: NumberProxy) -> None:
+        self._values[proxy] = proxy.hint
 
     def take_size_conditions(self) -> list[Any]:
         """Those on the sizes of inputs alone. From here on they are taken to hold."""

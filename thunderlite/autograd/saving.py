@@ -37,6 +37,7 @@ from thunderlite.ops.operators import bind_operator
 
 aten = torch.ops.aten
 
+PASS_NAME = "Save or recompute"
 _REDUCTIONS = (prims.sum, prims.prod, prims.amax, prims.amin)
 _MOST_SHRINKAGE = 4
 # The program may change an input or a result that eager doesn't save. Up to this size, the backward
@@ -218,7 +219,7 @@ def _minimum_cut(
     return saved, {p: recipe for p, recipe in recipes.items() if (p, "made") not in ahead}
 
 
-@trace_pass("Save or recompute")
+@trace_pass(PASS_NAME)
 def save_or_recompute(
     trace: Trace,
     backwards: Sequence[Backward],

@@ -20,7 +20,7 @@ _LAST_STATEMENTS = 8
 
 def sure_truth(tensor: TensorProxy, statements: Sequence[BoundSymbol]) -> bool | None:
     """`bool(tensor)` after these statements, or None if it depends on values."""
-    makers = {}
+    makers: dict[TensorProxy, BoundSymbol] = {}
     for op in (op for s in statements[-_LAST_STATEMENTS:] for op in s.operators()):
         if op.writes:
             makers.clear()

@@ -29,7 +29,6 @@ from thunderlite.runtime.dispatcher import capture_lock
 from thunderlite.runtime.graphs import cuda
 from thunderlite.runtime.jitted_module import without_wrapper
 from thunderlite.runtime.parts import DispatcherWithParts
-from thunderlite.transforms import NaNFinder
 from thunderlite.transforms.base import MODULE_HOOK, TRACE_HOOKS, names_of, overrides
 
 # A CUDA graph is recorded in the third call at the latest, and this one replays it.
@@ -83,8 +82,7 @@ class _Checker:
         self._own = None if self._call.fn is fn else dispatcher_of(fn)
         options = self._own.options if self._own else Options()
         # It changes no value, and would raise for a NaN that eager gives too.
-        transforms = [t for t in options.transforms if not isinstance(t, NaNFinder)]
-        self._options = replace(options, transforms=transforms)
+        self._options = options.without_nan_finders()
         self._reference: Any = self._eager
         self._notes: list[str] = []
         # The labels of what can't be compared.

@@ -7,15 +7,16 @@ beside the operators that it stands for.
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from thunderlite.autograd import saving
 from thunderlite.checking.pairs import Pair, detached, results_of, returning, run_and_undo
 from thunderlite.checking.report import Fault
 from thunderlite.checking.scripts import write_for_pair
+from thunderlite.extend.gradients import SiteBackward
 from thunderlite.extend.registry import TORCH
 from thunderlite.extend.sites import Site
 from thunderlite.ir import BoundSymbol, Level, NumberProxy, Symbol, Tag, Trace, trees
@@ -49,7 +50,7 @@ def _matched(before: Trace, after: Trace) -> list[tuple[Any, Any]]:
     old, new = results_of(before), results_of(after)
     if _is_a_forward(before) != _is_a_forward(after):
         return [(p, p) for p in old if p in new]
-    if _is_a_forward(before) and after.provenance.name == "Save or recompute":
+    if _is_a_forward(before) and after.provenance.name == saving.PASS_NAME:
         return list(zip(before.output[0], after.output[0]))
     return list(zip(old, new)) if len(old) == len(new) else []
 
@@ -62,13 +63,10 @@ def _reference(bsym: BoundSymbol) -> Sequence[BoundSymbol] | None:
     is_described = isinstance(symbol, Replacement) and symbol.is_described
     if symbol.level is Level.FUSION or (isinstance(symbol, Replacement) and not is_described):
         return bsym.subsymbols
-    plain: Any = copy.copy(symbol.fn)
-    if is_described and isinstance(plain, Site):
-        plain._fn = plain.operator.replaces
-    elif getattr(plain, "_backward", None) is not None:
-        # Without a backward of its own, an operator has that of the call which it replaces.
-        plain._backward = None
-    else:
+    fn = symbol.fn
+    if not (isinstance(fn, SiteBackward) or (is_described and isinstance(fn, Site))):
+        return None
+    if (plain := fn.in_torch()) is None:
         return None
     return [bsym.replace(sym=replace(symbol, name=f"{symbol.name}_in_torch", fn=plain))]
 

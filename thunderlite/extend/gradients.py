@@ -7,6 +7,7 @@ under autograd. So do batched gradients, and the derivatives of gradients.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from inspect import Parameter
@@ -59,7 +60,7 @@ class Gradients:
         wanted: Sequence[TensorProxy],
         numbers: Sequence[Proxy],
     ) -> BoundSymbol:
-        run = _Backward(self._site, call, wanted, numbers, self.needs_result)
+        run = SiteBackward(self._site, call, wanted, numbers, self.needs_result)
         symbol = Symbol(f"{self._site.operator.name}_backward", run, Level.OPERATOR)
         args, kwargs = trees.substitute((call.args, dict(call.kwargs)), saved)
         arguments = tuple(grads), args, kwargs, tuple(results), tuple(numbers)
@@ -93,7 +94,9 @@ def _describe(path: Path) -> str:
     return f"argument {path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
 
 
-class _Backward:
+class SiteBackward:
+    """The function that a backward trace calls for a site."""
+
     def __init__(
         self,
         site: Site,
@@ -114,6 +117,14 @@ class _Backward:
         self._places: dict[Proxy, list[Path]] = {}
         self._names: dict[Path, set[str]] = {}
         self._find_places()
+
+    def in_torch(self) -> SiteBackward | None:
+        """One that takes the backward of the replaced call. None if this one does."""
+        if self._backward is None:
+            return None
+        plain = copy.copy(self)
+        plain._backward = None
+        return plain
 
     def _find_places(self) -> None:
         call, slots = self._call, self._site.slots

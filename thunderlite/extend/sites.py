@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import types
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -108,6 +109,12 @@ class Site:
             # A kernel's write tells autograd nothing.
             torch.autograd.graph.increment_version(given[at])
         return result
+
+    def in_torch(self) -> Site:
+        """One that runs the call which the operator replaces."""
+        plain = copy.copy(self)
+        plain._fn = self.operator.replaces
+        return plain
 
     def with_lines(self, text: str) -> str:
         return f"{text}.\n{quoted(self.sources)}".rstrip()

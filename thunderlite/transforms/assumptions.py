@@ -17,7 +17,6 @@ from thunderlite.ir import (
     Namer,
     NumberProxy,
     Opaque,
-    SizeSymbol,
     Tag,
     TensorProxy,
     Trace,
@@ -25,8 +24,8 @@ from thunderlite.ir import (
     sizes,
     trees,
 )
-from thunderlite.ops.fake_tensors import to_ir
-from thunderlite.ops.size_node import SizeNode, Values, condition_for
+from thunderlite.ops.derived_numbers import RecordedValues
+from thunderlite.ops.size_node import SizeNode, condition_for
 from thunderlite.transforms.base import from_transform
 
 _ASSUME = python_symbol("assume", "if not {0}({1}, {2}): {3}()", Tag.DONT_DCE)
@@ -42,10 +41,9 @@ def _refuse() -> None:
     )
 
 
-class Assumptions(Values):
+class Assumptions(RecordedValues):
     def __init__(self, namer: Namer) -> None:
-        self._namer = namer
-        self.statements: list[BoundSymbol] = []
+        super().__init__(namer, "derived_number", _DERIVE)
 
     def from_ir(self, value: Any) -> Any:
         """A value of a trace, as PyTorch takes it."""
@@ -77,19 +75,6 @@ class Assumptions(Values):
         args = Opaque(operator.eq), expr, value, _refuse
         if not any(s.sym is _ASSUME and s.args[1:3] == args[1:3] for s in self.statements):
             self.statements.append(_ASSUME.bind(*args))
-
-    def derive(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        hint = fn(*(x.node.hint if hasattr(x, "node") else x for x in args), **kwargs)
-        if not any(hasattr(x, "node") for x in args):
-            return hint
-        name = self._namer.numbered("derived_number")
-        symbol = SizeSymbol.make(name, hint, nonnegative=False) if type(hint) is int else None
-        proxy = NumberProxy(name, type(hint), symbol, hint)
-        self.statements.append(_DERIVE.bind(Opaque(fn), *map(to_ir, args), output=proxy))
-        if type(hint) is bool:
-            self.guard(proxy, hint)
-            return hint
-        return self.from_ir(proxy)
 
 
 def move_to_prologue(prologue: Trace, computation: Trace) -> tuple[Trace, Trace]:
