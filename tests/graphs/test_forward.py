@@ -220,6 +220,8 @@ def test_the_users_code_runs_between_graphs_and_may_keep_what_it_gets(device):
 def test_operators_that_may_wait_for_the_card_stay_outside(device):
     def fn(x):
         y = torch.linalg.inv(x.sin() @ x.sin().t() + torch.eye(4, device=x.device))
+        y = y + torch.linspace(y.min(), y.max(), 4, device=x.device)
+        y = y + torch.searchsorted(x, x, sorter=x.argsort()).sum()
         return torch.fft.rfft(y.cos()).real.exp() + y.cpu().sum()
 
     def program(wrap):

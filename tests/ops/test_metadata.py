@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunderlite
-from tests.support import check, jit
+from tests.support import agree, check, jit
 from thunderlite.extend import FusionExecutor
 from thunderlite.ir import Level
 from thunderlite.ops import results
@@ -86,6 +86,35 @@ def test_integers_in_two_orders_give_eagers_strides(fn, device):
     a = torch.arange(1, 11, device=device).view(2, 5)
     b = torch.arange(1, 36, device=device).view(5, 7, 1).permute(1, 2, 0)
     assert jit(lambda a, b: fn(a, b) + 1, executors=["triton"])(a, b).stride() == fn(a, b).stride()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: torch.empty(23, dtype=torch.bool).bernoulli_(0.5),
+        lambda x: torch.randint_like(x > 0, 2),
+        lambda x: torch.rand(23, out=torch.empty(0)),
+    ],
+)
+def test_asking_a_kernel_draws_no_random_numbers(draw):
+    agree(lambda wrap: (wrap(lambda x: x * draw(x))(torch.ones(23)), torch.rand(2)))
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda x: torch.cholesky_inverse(x, out=torch.empty(0)),
+        lambda x: torch.linalg.solve_ex(x, x[:, :0], check_errors=True).result,
+    ],
+)
+def test_a_kernel_is_not_asked_about_values_that_are_made_up(solve):
+    def fn(x):
+        try:
+            return solve(x)
+        except RuntimeError:
+            return x * 0
+
+    check(fn, torch.eye(2))
 
 
 @pytest.mark.parametrize("index", [4, -5])

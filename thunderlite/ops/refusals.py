@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from thunderlite.ir import NumberProxy, TensorProxy, sizes
+from thunderlite.ir import NumberProxy, TensorProxy, sizes, trees
 from thunderlite.ops import layouts
 from thunderlite.ops.dtypes import is_inexact
 from thunderlite.ops.operators import aten_name, is_pointwise, operator_symbol
@@ -34,16 +34,21 @@ def check_call(op: Any, flat: list[Any], spec: Any) -> None:
     if op.namespace != "aten":
         return
     _check_source(op, flat, spec)
-    if operator_symbol(op).tags:
+    # A trial must not advance a generator.
+    if operator_symbol(op).tags or torch.Tag.nondeterministic_seeded in op.tags:
         return
     tensors = [x for x in flat if isinstance(x, TensorProxy)]
-    is_empty = any(0 in x.shape for x in tensors)
+    # An `out=` is a keyword, and has no elements if it is there to be resized.
+    operands = [x for x in trees.leaves(spec.unflatten(flat)[0]) if isinstance(x, TensorProxy)]
+    is_empty = any(0 in x.shape for x in operands)
     if is_pointwise(op) or any(tag.name == "reduction" for tag in op.tags):
         has_bools = is_pointwise(op) and bool in map(type, flat)
         if is_empty or has_bools or not all(is_inexact(x.dtype) for x in tensors):
             _try_with_one_element(op, flat, spec, is_empty)
     elif is_empty:
-        _try_at_full_size(op, flat, spec, tensors)
+        # Made-up values could be what it refuses, so there must be none but weights.
+        if aten_name(op) == "convolution" or all(0 in x.shape for x in tensors):
+            _try_at_full_size(op, flat, spec, tensors)
     elif _is_arithmetic_on_bools(flat, spec):
         _try_with_one_element(op, flat, spec, is_empty)
 
@@ -111,9 +116,6 @@ def _is_known(leaf: Any) -> bool:
 
 def _try_at_full_size(op: Any, flat: list[Any], spec: Any, tensors: list[TensorProxy]) -> None:
     """For a pool or a resampling of no pixels, where the other arguments depend on the sizes."""
-    # Integers may be indices, and zeros out of range.
-    if len(tensors) > 1 and not all(is_inexact(x.dtype) for x in tensors):
-        return
     if not all(map(_is_known, flat)) or layouts.is_being_captured([x.meta for x in tensors]):
         return
     if any(sizes.hint(x.numel()) > _MOST_ELEMENTS for x in tensors):

@@ -26,7 +26,7 @@ _LIBRARIES = re.compile(
     r"|(new_)?empty(_like|_strided)?|rand(n|int)?(_like)?|(uniform|normal|bernoulli|exponential)_"
     r"|(zero|fill|copy)_|_foreach_\w+|searchsorted|bucketize|cum(max|min)|logcumsumexp|roll|flip"
     r"|repeat|im2col|col2im|_weight_norm_interface(_backward)?|glu(_backward)?"
-    r"|histc|eye|linspace|pixel_(un)?shuffle"
+    r"|histc|eye|pixel_(un)?shuffle"
 )
 _PLAIN_TAGS = frozenset({Tag.VIEW, Tag.RANDOM, Tag.LATE, Tag.MAY_RAISE})
 _BLAS = re.compile(r"mm|mv|dot|conv")
@@ -77,6 +77,9 @@ def _only_launches(op: BoundSymbol) -> bool:
     if "efficient_attention" in name:
         # Its seed is on the card within a capture, and on the host otherwise.
         return not named_arguments(op.sym.fn, op.args, op.kwargs)["dropout_p"]
+    if name == "linspace" or (name == "searchsorted" and op.kwargs.get("sorter") is not None):
+        # The host reads ends that are tensors, and the range of a sorter.
+        return not any(isinstance(x, TensorProxy) for x in op.flat_args)
     if name == "_grouped_mm":
         return _has_grouped_kernel(op)
     is_pointwise = torch.Tag.pointwise in getattr(op.sym.fn, "tags", ())
