@@ -125,3 +125,19 @@ def test_a_tagged_call_stays_in_torch(device):
     x, options = torch.ones(3, device=device), {"executors": ["triton"], "transforms": [KeepExp()]}
     jitted = check(lambda x: (x.exp(), x.sin())[1], x, **options)
     assert claims(jitted) == [("torch", "exp"), ("triton", "triton_sin")]
+
+
+def test_all_regions_start_compiling_before_any_is_waited_for():
+    events = []
+
+    class Slow(Toy):
+        def compile(self, region):
+            events.append("start")
+            return super().compile(region)
+
+        def wait_for(self, compiled):
+            events.append("wait")
+
+    fuser = Slow("slow", Level.OPERATOR, {"sin", "cos", "exp"})
+    check(lambda x: ((x.sin() @ x).cos() @ x).exp(), torch.eye(3), executors=[fuser])
+    assert events == ["start"] * 3 + ["wait"] * 3
