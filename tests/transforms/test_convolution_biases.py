@@ -11,7 +11,8 @@ from thunderlite.transforms import convolution_biases
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(convolution_biases, "LEAST_ELEMENTS", 1)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 def biases(jitted):

@@ -70,8 +70,8 @@ def test_without_gradients(device):
     args = [t.detach() for t in arguments(device)]
 
     def fn(q, k, v, bias):
-        # Three dimensions, which no fused kernel takes.
-        return F.scaled_dot_product_attention(q[0], k[0], v[0], is_causal=True)
+        # Five dimensions, which no fused kernel takes.
+        return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)
 
     assert operand_dtypes(operators(compare(fn, *args))) == {HALF}
 
