@@ -147,6 +147,10 @@ class OtherRounding(TorchDispatchMode):
         for x, y in zip(trees.leaves(result), trees.leaves(other)):
             if is_float(x) and not may_overlap_itself(x):
                 terms = max(largest / max(x.numel(), 1), 1)
+                if name in ("std", "var") and x.dtype != torch.float64:
+                    # CUDA sums the squares in float32, and the CPU in float64.
+                    squares = y.double().pow(2 if name == "std" else 1) * terms
+                    y = y.masked_fill(squares.float().isinf(), torch.inf)
                 x.copy_(
                     y.masked_fill(y.abs() < 1e-10, 0) if self.is_wide else self.nudged(y, terms)
                 )

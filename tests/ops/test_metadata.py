@@ -117,6 +117,36 @@ def test_a_kernel_is_not_asked_about_values_that_are_made_up(solve):
     check(fn, torch.eye(2))
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("put", [torch.index_add, torch.index_copy])
+def test_slices_of_another_shape_raise_eagers_error(put, dynamic):
+    def fn(x):
+        return put(x, 0, torch.arange(2), x[:2, ::2])
+
+    jitted = jit(fn, dynamic=dynamic)
+    assert torch.equal(jitted(x := torch.ones(3, 1, requires_grad=True)), fn(x))
+    with pytest.raises(RuntimeError, match="shape") as caught:
+        jitted(torch.ones(3, 3, requires_grad=True))
+    assert not isinstance(caught.value, thunderlite.CaptureError)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(
+    ("classes", "count"), [([0, 3], 3), ([0, -1], 3), ([2, -1], -1), ([], 0), ([], -1)]
+)
+def test_one_hot_refuses_what_eager_does(classes, count, dynamic):
+    jitted = jit(lambda x: F.one_hot(x, count) * 2, executors=["triton"], dynamic=dynamic)
+    with pytest.raises(RuntimeError, match=r"(?i)class"):
+        jitted(torch.tensor(classes, dtype=torch.long))
+
+
+@pytest.mark.parametrize("count", [5, -1])
+def test_one_hot_is_one_kernel(count, device):
+    x = torch.tensor([[0, 3], [4, 1], [2, 2]], device=device).t()
+    jitted = check(lambda x: F.one_hot(x, num_classes=count) * 2, x, executors=["triton"])
+    assert count < 0 or len(thunderlite.last_kernels(jitted)) == 1
+
+
 @pytest.mark.parametrize("index", [4, -5])
 def test_a_select_out_of_range_raises(index, device):
     jitted = jit(lambda x: (x + 1).select(1, index) * 2, executors=["triton"])

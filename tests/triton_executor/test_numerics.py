@@ -13,6 +13,12 @@ from thunderlite.ops import dtypes
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-40, 1e30, math.inf, -math.inf, math.nan]
 
 
+def test_squares_that_overflow_give_the_deviation_of_cuda(device):
+    x = torch.tensor([2e19, -2e19, 1.0, 2e19], device=device)
+    assert thunderlite.jit(lambda x: x.std(), executors=["triton"], fullgraph=True)(x).isinf()
+    assert x.std().isinf() == (device == "cuda")
+
+
 @pytest.mark.parametrize("dtype", dtypes.HALVES)
 def test_each_operator_rounds_to_16_bits(device, dtype):
     a, b, c = torch.randn(3, 40, 64, device=device).to(dtype)

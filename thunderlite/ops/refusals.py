@@ -64,7 +64,7 @@ def _is_arithmetic_on_bools(flat: list[Any], spec: Any) -> bool:
 
 
 def _check_source(op: Any, flat: list[Any], spec: Any) -> None:
-    """Fake tensors put any dtype at indices."""
+    """Fake tensors put any dtype at indices, and slices of any shape."""
     name = aten_name(op).rstrip("_")
     if (position := _SOURCES.get(name)) is None or len(args := spec.unflatten(flat)[0]) <= position:
         return
@@ -72,6 +72,12 @@ def _check_source(op: Any, flat: list[Any], spec: Any) -> None:
     # Under a mask, a single value is a fill.
     if source.dtype != target.dtype and (name != "index_put" or source.numel() != 1):
         raise KernelRefuses(f"{name} puts {source.dtype} into {target.dtype}")
+    if name in ("index_add", "index_copy") and target.ndim and source.ndim:
+        due = list(target.shape)
+        due[args[1]] = args[2].numel()
+        pairs = [(m, n) for m, n in zip(due, source.shape) if _is_known(m) and _is_known(n)]
+        if target.ndim != source.ndim or any(sizes.hint(m) != sizes.hint(n) for m, n in pairs):
+            raise KernelRefuses(f"{name} puts slices of another shape into its tensor")
 
 
 def _refusal(op: Any, leaves: list[Any], spec: Any) -> str | None:
