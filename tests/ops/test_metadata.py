@@ -147,6 +147,18 @@ def test_one_hot_is_one_kernel(count, device):
     assert count < 0 or len(thunderlite.last_kernels(jitted)) == 1
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_view_across_a_size_of_one_needs_fitting_strides(dynamic, device):
+    jitted = jit(lambda x: x.view(-1) * 2, executors=["triton"], dynamic=dynamic)
+    memory = torch.arange(99.0, device=device)
+    for strides in [(6, 1, 2), (9, 1, 3), (12, 1, 4)]:
+        x = memory.as_strided((3, 1, 3), strides)
+        assert torch.equal(jitted(x), x.view(-1) * 2)
+    for strides in [(1, 1, 3), (13, 1, 4)]:
+        with pytest.raises(RuntimeError, match="view size is not compatible"):
+            jitted(memory.as_strided((3, 1, 3), strides))
+
+
 @pytest.mark.parametrize("index", [4, -5])
 def test_a_select_out_of_range_raises(index, device):
     jitted = jit(lambda x: (x + 1).select(1, index) * 2, executors=["triton"])

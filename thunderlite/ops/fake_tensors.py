@@ -13,7 +13,7 @@ import optree
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.ir import TensorMeta, TensorProxy, trees
+from thunderlite.ir import TensorMeta, TensorProxy, sizes, trees
 from thunderlite.ops.operators import aten_name, named_arguments
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -23,6 +23,7 @@ _SPLITS = {
     torch.ops.aten.split.Tensor: torch.ops.aten.split_with_sizes.default,
     torch.ops.aten.unsafe_split.Tensor: torch.ops.aten.unsafe_split_with_sizes.default,
 }
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 # They return the normalized tensor, and then two statistics.
 _NORMS = re.compile(
     r"_?native_(layer|group|batch)_norm(_legit\w*)?|_batch_norm_(with|no)_update\w*"
@@ -126,6 +127,18 @@ def _with_mixed_dtypes(op: Any, args: Any, results: list[Any]) -> list[Any]:
     ]
 
 
+def _without_inner_ones(op: Any, given: Any, from_ir: Any) -> TensorProxy | None:
+    """Fake tensors let `view` merge any two dimensions that have a size of 1 between them."""
+    if op not in _VIEWS or given.strides == sizes.contiguous_strides(given.shape):
+        return None
+    ends = (0, given.ndim - 1)
+    kept = [d for d, size in enumerate(given.shape) if d in ends or from_ir(size) != 1]
+    if len(kept) == given.ndim:
+        return None
+    shape, strides = (tuple(part[d] for d in kept) for part in (given.shape, given.strides))
+    return TensorProxy(given.name, given.meta._replace(shape=shape, strides=strides))
+
+
 def _ask_fake_tensors(op: Any, flat: list[Any], spec: Any, from_ir: Any) -> Results:
     def fake(leaf: Any) -> Any:
         if not isinstance(leaf, TensorProxy):
@@ -164,4 +177,6 @@ def predicted_results(
 ) -> Results:
     """`from_ir` gives a symbolic size as PyTorch takes it."""
     with _lock:
+        if flat and (squeezed := _without_inner_ones(op, flat[0], from_ir)) is not None:
+            _ask_fake_tensors(op, [squeezed, *flat[1:]], spec, from_ir)  # It may raise.
         return _ask_fake_tensors(op, flat, spec, from_ir)
