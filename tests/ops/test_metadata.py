@@ -31,6 +31,8 @@ def test_a_dimension_of_no_elements_splits_into_one_piece(dynamic):
         lambda x: torch.rsub(x.float(), x),
         lambda x: torch.rsub(x.float(), True),
         lambda x: x.dot(x),
+        lambda x: F.pad(x[None], (2, 1), mode="reflect"),
+        lambda x: F.avg_pool1d(x[None], 2),
     ],
 )
 def test_a_dtype_with_no_kernel_raises_even_if_the_result_is_unused(unused, dynamic):

@@ -53,7 +53,7 @@ def static_results(op: Any, flat: list[Any], spec: Any) -> Results:
 def fake_results(op: Any, flat: list[Any], spec: Any, from_ir: Callable[[Any], Any]) -> Results:
     results = predicted_results(op, flat, spec, from_ir)
     _check_cast(op, flat, spec, results)
-    check_call(op, flat, spec)
+    check_call(op, flat, spec, results)
     return results
 
 

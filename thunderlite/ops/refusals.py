@@ -14,12 +14,15 @@ import torch
 from thunderlite.ir import NumberProxy, TensorProxy, sizes, trees
 from thunderlite.ops import layouts
 from thunderlite.ops.dtypes import is_inexact
+from thunderlite.ops.fake_tensors import Results, TensorResult
 from thunderlite.ops.operators import aten_name, is_pointwise, operator_symbol
 
 # Where each has the values that it puts at indices.
 _SOURCES = {"index_copy": 3, "index_add": 3, "index_put": 2, "put": 2}
 # Of a tensor that is made for a trial run.
 _MOST_ELEMENTS = 1 << 22
+# The same, for the many operators on integers that nearly always have a kernel.
+_FEW_ELEMENTS = 1 << 16
 
 
 class KernelRefuses(RuntimeError):
@@ -30,7 +33,7 @@ def example_number(leaf: Any) -> Any:
     return leaf.python_type(1) if isinstance(leaf, NumberProxy) else sizes.hint(leaf)
 
 
-def check_call(op: Any, flat: list[Any], spec: Any) -> None:
+def check_call(op: Any, flat: list[Any], spec: Any, results: Results) -> None:
     if op.namespace != "aten":
         return
     _check_source(op, flat, spec)
@@ -39,28 +42,36 @@ def check_call(op: Any, flat: list[Any], spec: Any) -> None:
         return
     tensors = [x for x in flat if isinstance(x, TensorProxy)]
     # An `out=` is a keyword, and has no elements if it is there to be resized.
-    operands = [x for x in trees.leaves(spec.unflatten(flat)[0]) if isinstance(x, TensorProxy)]
+    args = spec.unflatten(flat)[0]
+    operands = [x for x in trees.leaves(args) if isinstance(x, TensorProxy)]
     is_empty = any(0 in x.shape for x in operands)
     if is_pointwise(op) or any(tag.name == "reduction" for tag in op.tags):
         has_bools = is_pointwise(op) and bool in map(type, flat)
         if is_empty or has_bools or not all(is_inexact(x.dtype) for x in tensors):
-            _try_with_one_element(op, flat, spec, is_empty)
+            _try_on_ones(op, flat, spec, longest=1, is_empty=is_empty)
     elif is_empty:
         # Made-up values could be what it refuses, so there must be none but weights.
         if aten_name(op) == "convolution" or all(0 in x.shape for x in tensors):
             _try_at_full_size(op, flat, spec, tensors)
-    elif _is_arithmetic_on_bools(flat, spec):
-        _try_with_one_element(op, flat, spec, is_empty)
+    elif _computes_on_exact_dtypes(flat, tensors):
+        made = [leaf.meta.shape for leaf in results.leaves if isinstance(leaf, TensorResult)]
+        shapes = [x.shape for x in tensors] + made
+        if all(map(_is_known, flat)) and all(map(_is_small, shapes)):
+            _try_on_ones(op, flat, spec, longest=_FEW_ELEMENTS)
+        elif not any(isinstance(x, list | tuple) for x in args):
+            # With no list among the arguments, there are no sizes that a result could have.
+            _try_on_ones(op, flat, spec, longest=1)
 
 
-def _is_arithmetic_on_bools(flat: list[Any], spec: Any) -> bool:
-    """As for `dot`. With neither indices nor sizes among its arguments, any shape is safe."""
-    args, kwargs = spec.unflatten(flat)
-    given = (*args, *kwargs.values())
-    if not all(isinstance(x, TensorProxy | int | float) for x in given):
-        return False
-    dtypes = {x.dtype for x in given if isinstance(x, TensorProxy)}
-    return {dtype for dtype in dtypes if not is_inexact(dtype)} == {torch.bool}
+def _computes_on_exact_dtypes(flat: list[Any], tensors: list[TensorProxy]) -> bool:
+    """Whether it takes bools, or integers that can't be indices, and moves nothing to a device."""
+    exact = {x.dtype for x in tensors if not is_inexact(x.dtype)}
+    are_values = exact == {torch.bool} or (bool(exact) and len(tensors) == 1)
+    return are_values and not any(isinstance(x, torch.device) for x in flat)
+
+
+def _is_small(shape: Any) -> bool:
+    return all(map(_is_known, shape)) and sizes.hint(sizes.numel(shape)) <= _FEW_ELEMENTS
 
 
 def _check_source(op: Any, flat: list[Any], spec: Any) -> None:
@@ -92,13 +103,13 @@ def _refusal(op: Any, leaves: list[Any], spec: Any) -> str | None:
     return None
 
 
-def _try_with_one_element(op: Any, flat: list[Any], spec: Any, is_empty: bool) -> None:
-    """For `floor` of bools, or `max` of no elements."""
+def _try_on_ones(op: Any, flat: list[Any], spec: Any, longest: int, is_empty: bool = False) -> None:
+    """For `floor` of bools, or `max` of no elements. Sizes are cut down to `longest`."""
 
     def tiny(leaf: Any, on_cpu: bool) -> Any:
         if not isinstance(leaf, TensorProxy):
             return example_number(leaf)
-        shape = [min(sizes.hint(size), 1) for size in leaf.shape]
+        shape = [min(sizes.hint(size), longest) for size in leaf.shape]
         return torch.ones(shape, dtype=leaf.dtype, device="cpu" if on_cpu else leaf.device)
 
     # The CPU is asked first, since a GPU would load each kernel.
