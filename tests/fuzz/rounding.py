@@ -138,6 +138,10 @@ class OtherRounding(TorchDispatchMode):
                 if not may_overlap_itself(x):
                     x.copy_(self.either_sign(x, x == 0))
             return result
+        is_inexact = getattr(kwargs.get("dtype"), "is_floating_point", False)
+        if name in ("sum", "cumsum", "mean") and is_inexact and not is_float(args[0]):
+            # Integers that are added as floats are rounded too.
+            args = args[0].to(kwargs["dtype"]), *args[1:]
         other_args, other_kwargs = trees.map_leaves(self.nudged, (args, kwargs))
         if self.is_wide and "dtype" not in kwargs and not func._schema.is_mutable:
             other_args, other_kwargs = trees.map_leaves(widened, (args, kwargs))

@@ -83,7 +83,7 @@ FAMILIES = {
         "torch.broadcast_tensors({a}, {b})[1]", "{a}.unfold({d}, {positive}, 2)",
         "{a}.diagonal({small}, {d}, {e})", "{a}.chunk(2, {d})[-1]", "{a}.split(2, {d})[0]",
         "{a}.unbind({d})[-1]", "{v}, {w} = {a}.tensor_split(2, {d})", "{a}.view_as({a})",
-        "{a}.as_strided(({a}.shape[-1] // 2,), ({a}.stride(-1) * 2,))",
+        "{a}.as_strided((min({a}.shape[-1] // 2, {a}.numel()),), ({a}.stride(-1) * 2,))",
     ]),
     "shapes": Family(5, "any", 1, [
         "torch.cat([{a}, {like}], {d})", "torch.cat([{a}, {a}[{before}{place}:], {spread}], {d})",

@@ -161,6 +161,35 @@ def test_a_view_across_a_size_of_one_needs_fitting_strides(dynamic, device):
             jitted(memory.as_strided((3, 1, 3), strides))
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(
+    "put",
+    [
+        lambda x: x.slice_scatter(x[:3], 0, 1, None, 2),
+        lambda x: x.select_scatter(x[0, :1], 0, 1),
+        lambda x: x.diagonal_scatter(x[0], offset=1),
+    ],
+)
+def test_a_part_of_another_shape_raises_eagers_error(put, dynamic):
+    jitted = jit(lambda x: put(x), executors=["triton"], dynamic=dynamic)
+    with pytest.raises(RuntimeError, match="expected src to have a size") as caught:
+        jitted(torch.ones(4, 4, requires_grad=True))
+    assert not isinstance(caught.value, thunderlite.CaptureError)
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_mask_that_fits_only_at_some_sizes_is_guarded(is_used):
+    def fn(x):
+        y = x[:1] + 1
+        y[x[: len(x) // 2] > 0] = -1
+        return y if is_used else x
+
+    jitted = jit(fn, executors=["triton"], dynamic=True)
+    assert torch.equal(jitted(x := torch.ones(2)), fn(x))
+    with pytest.raises(IndexError, match="shape of the mask"):
+        jitted(torch.ones(4))
+
+
 @pytest.mark.parametrize("index", [4, -5])
 def test_a_select_out_of_range_raises(index, device):
     jitted = jit(lambda x: (x + 1).select(1, index) * 2, executors=["triton"])

@@ -15,7 +15,7 @@ from thunderlite.capture.modes import ModeTracker, State
 from thunderlite.capture.reads import Reads
 from thunderlite.capture.runtime_values import RuntimeValues
 from thunderlite.capture.segments import SegmentBuilder
-from thunderlite.capture.subscripts import has_masks, without_masks
+from thunderlite.capture.subscripts import check_masks, has_masks, without_masks
 from thunderlite.capture.sure_draws import sure_truth
 from thunderlite.capture.tensors import Tensors
 from thunderlite.capture.traced_tensor import Memory, TracedTensor, in_trace, is_recorded
@@ -118,6 +118,8 @@ class OperatorRecorder(internals.DispatchMode):
             return self._constant(args[0])
         if torch.Tag.inplace_view in op.tags:
             return self._change_metadata(op, args, kwargs)
+        if op is aten.index.Tensor or op in _PUTS:
+            check_masks(*args[:2])
         if op is aten.index.Tensor and has_masks(args[1]):
             return self.record(op, args[0], self._without_masks(args[0], args[1]))
         if op in _PUTS and is_recorded(args[2:3]) and has_masks(args[1]):

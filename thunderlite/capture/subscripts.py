@@ -61,6 +61,17 @@ def has_masks(indices: Sequence[Any]) -> bool:
     return any(i is not None and i.dtype in _MASK_DTYPES for i in indices)
 
 
+def check_masks(tensor: Any, indices: Sequence[Any]) -> None:
+    """Fake tensors leave this out, and so would give no guards for it."""
+    start = 0
+    for index in indices:
+        is_mask = index is not None and index.dtype in _MASK_DTYPES
+        end = start + (index.ndim if is_mask else 1)
+        if is_mask and index.shape != tensor.shape[start:end]:
+            raise_for_program(IndexError("The shape of the mask does not match the tensor's"))
+        start = end
+
+
 def without_masks(record: Callable[..., Any], tensor: Any, indices: Sequence[Any]) -> list[Any]:
     """The indices of an operator, with positions for each mask. `record` runs an operator."""
     expanded: list[Any] = []
@@ -68,8 +79,6 @@ def without_masks(record: Callable[..., Any], tensor: Any, indices: Sequence[Any
         if index is None or index.dtype not in _MASK_DTYPES:
             expanded.append(index)
             continue
-        if index.shape != tensor.shape[len(expanded) : len(expanded) + index.ndim]:
-            raise_for_program(IndexError("The shape of the mask does not match the tensor's"))
         places = record(aten.nonzero.default, index)
         expanded += (record(aten.select.int, places, 1, d) for d in range(index.ndim))
     return expanded

@@ -19,6 +19,11 @@ from thunderlite.ops.operators import aten_name, is_pointwise, operator_symbol
 
 # Where each has the values that it puts at indices.
 _SOURCES = {"index_copy": 3, "index_add": 3, "index_put": 2, "put": 2}
+_PARTS = {
+    torch.ops.aten.slice_scatter.default: torch.ops.aten.slice.Tensor,
+    torch.ops.aten.select_scatter.default: torch.ops.aten.select.int,
+    torch.ops.aten.diagonal_scatter.default: torch.ops.aten.diagonal.default,
+}
 # Of a tensor that is made for a trial run.
 _MOST_ELEMENTS = 1 << 22
 # The same, for the many operators on integers that nearly always have a kernel.
@@ -37,6 +42,7 @@ def check_call(op: Any, flat: list[Any], spec: Any, results: Results) -> None:
     if op.namespace != "aten":
         return
     _check_source(op, flat, spec)
+    _check_part(op, flat, spec)
     # A trial must not advance a generator.
     if operator_symbol(op).tags or torch.Tag.nondeterministic_seeded in op.tags:
         return
@@ -89,6 +95,16 @@ def _check_source(op: Any, flat: list[Any], spec: Any) -> None:
         pairs = [(m, n) for m, n in zip(due, source.shape) if _is_known(m) and _is_known(n)]
         if target.ndim != source.ndim or any(sizes.hint(m) != sizes.hint(n) for m, n in pairs):
             raise KernelRefuses(f"{name} puts slices of another shape into its tensor")
+
+
+def _check_part(op: Any, flat: list[Any], spec: Any) -> None:
+    """Fake tensors let `slice_scatter` and its like put in a part of any shape."""
+    if (view := _PARTS.get(op)) is None or not all(map(_is_known, flat)):
+        return
+    (base, part, *place), kwargs = spec.unflatten(map(sizes.hint, flat))
+    whole = torch.empty([sizes.hint(n) for n in base.shape], device="meta")
+    if view(whole, *place, **kwargs).shape != tuple(map(sizes.hint, part.shape)):
+        raise KernelRefuses(f"{aten_name(op)} is given a part of another shape than its place")
 
 
 def _refusal(op: Any, leaves: list[Any], spec: Any) -> str | None:
