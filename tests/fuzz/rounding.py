@@ -83,6 +83,8 @@ class OtherRounding(TorchDispatchMode):
         self.way = ("coarse", "fine", "coarse", "fine", "snapped")[seed % 5]
         # The CPU's kernels may round what a fused kernel keeps in float32, such as a softmax's sum.
         self.is_wide = seed % 10 >= 8
+        # The error of a mean moves a whole row one way, which a later `max` does not average out.
+        self.side = {2: -1, 7: 1}.get(seed % 20)
         self.has_raced = self.has_read_values = False
 
     def noise(self, x):
@@ -155,7 +157,8 @@ class OtherRounding(TorchDispatchMode):
                     # CUDA sums the squares in float32, and the CPU in float64.
                     squares = y.double().pow(2 if name == "std" else 1) * terms
                     y = y.masked_fill(squares.float().isinf(), torch.inf)
-                x.copy_(
-                    y.masked_fill(y.abs() < 1e-10, 0) if self.is_wide else self.nudged(y, terms)
-                )
+                y = y.masked_fill(y.abs() < 1e-10, 0) if self.is_wide else self.nudged(y, terms)
+                if self.side:
+                    y = torch.where((y - x).isfinite(), x + self.side * (y - x).abs(), y)
+                x.copy_(y)
         return result
