@@ -113,7 +113,9 @@ FAMILIES = {
         "{v}, {w} = torch.var_mean({finite}, {dims}, correction=0)", "F.normalize({a}, dim={d})",
         *each("torch.linalg.vector_norm({a}, @@, {dims})", "1 2 3 torch.inf"),
         "F.layer_norm({a}, {a}.shape[-1:], {row}, {other_row})", "F.layer_norm({a}, {a}.shape[1:])",
-        "F.rms_norm({a}, {a}.shape[-1:], {row}, 1e-3)", "F.group_norm({a}, {positive})",
+        # What CUDA makes of a row with an infinity depends on its width.
+        "F.rms_norm({a}.nan_to_num(torch.nan, 9, -9), {a}.shape[-1:], {row}, 1e-3)",
+        "F.group_norm({a}, {positive})",
         "F.batch_norm({a}, None, None, {channel}, training=True)",
         "F.batch_norm({a}, {channel}.detach(), {channel}.detach().abs() + 1)",
         *each("F.@@_loss({a}, {like}, reduction={reduction})", "mse l1 huber smooth_l1"),

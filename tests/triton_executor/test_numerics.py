@@ -19,6 +19,18 @@ def test_squares_that_overflow_give_the_deviation_of_cuda(device):
     assert x.std().isinf() == (device == "cuda")
 
 
+@pytest.mark.parametrize("width", [8, 33])
+def test_rms_norm_of_an_infinity_is_its_formulas_at_any_width(width, device):
+    x = torch.ones(2, width, device=device)
+    x[0, 1] = math.inf
+    jitted = thunderlite.jit(
+        lambda x: F.rms_norm(x, (width,), eps=1e-3), executors=["triton"], fullgraph=True
+    )
+    want = x * (x.square().mean(1, keepdim=True) + 1e-3).rsqrt()
+    torch.testing.assert_close(jitted(x), want, equal_nan=True)
+    assert thunderlite.last_kernels(jitted)
+
+
 @pytest.mark.parametrize("dtype", dtypes.HALVES)
 def test_each_operator_rounds_to_16_bits(device, dtype):
     a, b, c = torch.randn(3, 40, 64, device=device).to(dtype)
