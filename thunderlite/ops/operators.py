@@ -71,6 +71,7 @@ def as_view(op: Any) -> Any:
     return view if view is not None and Tag.VIEW in operator_symbol(view).tags else None
 
 
+@functools.cache
 def aten_name(op: Any) -> str:
     """Without its overload. Empty for an operator of another namespace."""
     return str(op.overloadpacket.__name__) if op.namespace == "aten" else ""

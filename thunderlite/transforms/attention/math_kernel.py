@@ -64,12 +64,9 @@ def _scale_of(call: BoundSymbol) -> Any:
     return width**-0.5 if args["scale"] is None and type(width) is int else args["scale"]
 
 
-def _products(call: BoundSymbol) -> list[BoundSymbol]:
-    return [op for op in call.operators() if op.sym.fn is aten.bmm.default]
-
-
 def _pays(call: BoundSymbol, is_fused: Predicate) -> bool:
-    result, products = call.output, _products(call)
+    result = call.output
+    products = [op for op in call.operators() if op.sym.fn is aten.bmm.default]
     if len(products) != 2 or not isinstance(result, TensorProxy) or result.dtype is not _NARROW:
         return False
     query, scores = products[0].args[0], products[0].output
@@ -91,17 +88,17 @@ def has_math_attention(trace: Trace, is_fused: Predicate) -> bool:
 
 def _narrow(editor: Editor, call: BoundSymbol) -> None:
     operators = enumerate(call.operators(), editor.start_of(call))
-    places = [at for at, op in operators if op.sym.fn is aten.bmm.default]
+    products = [(at, op) for at, op in operators if op.sym.fn is aten.bmm.default]
     codes: list[Any] = [functools.partial(_scores, _scale_of(call)), _weighted]
-    for at, op, code in zip(places, _products(call), codes):
-        new = editor.recorded_at(at, code, *op.args)
-        if new and editor.takes_gradient(at, op.inputs):
+    for (at, op), code in zip(products, codes):
+        if not (new := editor.recorded_at(at, code, *op.args)):
+            continue
+        if editor.takes_gradient(at, op.inputs):
             new = [
                 differentiated_by(_WideProduct.apply, s) if s.sym.fn is aten.bmm.dtype else s
                 for s in new
             ]
-        if new:
-            editor.replace(at, new)
+        editor.replace(at, new)
 
 
 @trace_pass("Attention on tensor cores")
@@ -113,6 +110,10 @@ def narrow_math_attention(trace: Trace, is_fused: Predicate, is_replaced: Predic
         for s in editor.trace.bound_symbols
         if is_attention_call(s) and _pays(s, is_fused) and not any(map(is_replaced, s.operators()))
     ]
-    for call in calls:
-        in_plain_state(_narrow, editor, call)
+
+    def rewrite() -> None:
+        for call in calls:
+            _narrow(editor, call)
+
+    in_plain_state(rewrite)
     return editor.finished()
