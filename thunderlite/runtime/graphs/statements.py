@@ -77,9 +77,12 @@ def _only_launches(op: BoundSymbol) -> bool:
     if "efficient_attention" in name:
         # Its seed is on the card within a capture, and on the host otherwise.
         return not named_arguments(op.sym.fn, op.args, op.kwargs)["dropout_p"]
-    if name == "linspace" or (name == "searchsorted" and op.kwargs.get("sorter") is not None):
-        # The host reads ends that are tensors, and the range of a sorter.
+    if name == "linspace":
+        # The host reads ends that are tensors.
         return not any(isinstance(x, TensorProxy) for x in op.flat_args)
+    if name == "searchsorted":
+        # The host checks the range of a sorter.
+        return op.kwargs.get("sorter") is None
     if name == "_grouped_mm":
         return _has_grouped_kernel(op)
     is_pointwise = torch.Tag.pointwise in getattr(op.sym.fn, "tags", ())
