@@ -142,6 +142,32 @@ def test_one_hot_refuses_what_eager_does(classes, count, dynamic):
         jitted(torch.tensor(classes, dtype=torch.long))
 
 
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda x: F.one_hot(x=x, num_classes=5),
+        lambda x: F.one_hot(num_classes=5, input=x),
+        lambda x: torch.ops.aten.one_hot(x, 5),
+        lambda x: torch.ops.aten.one_hot.default(self=x, num_classes=5),
+    ],
+)
+def test_each_spelling_of_one_hot_is_checked(encode):
+    x = torch.tensor([[0, 3], [4, 1], [2, 2]]).t()
+    jitted = check(lambda x: encode(x) * 2, x, executors=["triton"])
+    with pytest.raises(RuntimeError, match=r"(?i)class"):
+        jitted(x + 1)
+
+
+def test_a_program_handles_the_errors_of_one_hot():
+    def fn(x):
+        try:
+            return F.one_hot(x, 3)
+        except RuntimeError:
+            return F.one_hot(x.long(), 3) * 2
+
+    check(fn, torch.tensor([0, 2], dtype=torch.int32))
+
+
 @pytest.mark.parametrize("count", [5, -1])
 def test_one_hot_is_one_kernel(count, device):
     x = torch.tensor([[0, 3], [4, 1], [2, 2]], device=device).t()

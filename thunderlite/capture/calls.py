@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from thunderlite import torch_internals as internals
-from thunderlite.capture import checks, modes, upsampling
-from thunderlite.capture.one_hot import checked_one_hot
+from thunderlite.capture import checks, modes, one_hot, upsampling
 from thunderlite.capture.operators import OperatorRecorder
 from thunderlite.capture.reads import Reads, contents
 from thunderlite.capture.runtime_values import (
@@ -104,8 +103,8 @@ class CallRecorder:
         if is_symbolic and name in torch_calls.RECURRENT:
             # Its C code would fix the length of the sequence.
             return self.run_for_real(modes.with_autocast(symbol), *args, **kwargs)
-        if fn is torch.nn.functional.one_hot:
-            fn = checked_one_hot
+        if fn in one_hot.SPELLINGS:
+            fn = one_hot.checked(fn)
         if name == "tensor_split":
             # Its C code would read the positions from memory, and its results must stay views.
             given = kwargs.pop("tensor_indices_or_sections", None)
