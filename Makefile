@@ -79,9 +79,11 @@ dist: setup
 
 bench: setup
 	$(PY) benchmarks/memory_bound.py
-	$(PY) benchmarks/models.py
-	$(PY) benchmarks/models.py --workloads llama_forward t5_train swin_infer efficientnet_train
-	$(PY) benchmarks/models.py --workloads convnext_train whisper_train mixtral_train qwen_decode
+	$(PY) benchmarks/models.py --kernels --save build/benchmarks/models.json
+	$(PY) benchmarks/models_chart.py build/benchmarks/models.json build/benchmarks/models.svg
+	$(PY) benchmarks/models.py --workloads llama_forward llama_int8_decode qwen_decode t5_train
+	$(PY) benchmarks/models.py --workloads swin_infer efficientnet_train convnext_train
+	$(PY) benchmarks/models.py --workloads whisper_train mixtral_train
 	$(PY) benchmarks/generation.py
 	$(PY) benchmarks/long_runs.py
 	$(PY) benchmarks/matmuls.py

@@ -163,6 +163,7 @@ def print_warm_starts(names: list[str], caches: str) -> None:
 
 def save(results: dict[str, dict[str, Figures]], path: Path) -> None:
     models = {name: {c: f._asdict() for c, f in row.items()} for name, row in results.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"card": torch.cuda.get_device_name(), "models": models}))
 
 

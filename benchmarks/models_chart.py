@@ -49,4 +49,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))
+    results, chart = map(Path, sys.argv[1:])
+    if results.exists():
+        draw(json.loads(results.read_text()), chart)
+    else:
+        print(f"There is no {results} to draw. models.py writes it only on a CUDA GPU.")

@@ -37,6 +37,13 @@ def llama() -> Any:
     return LlamaForCausalLM(config).to(torch.bfloat16)
 
 
+def int8_llama() -> Any:
+    from thunderlite.transforms import Int8WeightOnly
+
+    Int8WeightOnly().transform_module(model := llama().eval())
+    return model
+
+
 def gpt2() -> Any:
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -212,6 +219,7 @@ HEADLINE = {
 # Other work and other kinds of architecture, which keep the rewrites from fitting only those above.
 OTHERS = {
     "llama_forward": Workload(lambda: llama().eval(), _prefilling),
+    "llama_int8_decode": Workload(int8_llama, _decoding),
     "t5_train": Workload(t5, _language_training((8, 256), is_mixed=True)),
     "swin_infer": Workload(swin, _classifying),
     "efficientnet_train": Workload(efficientnet, _image_training),
