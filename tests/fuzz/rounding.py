@@ -26,6 +26,8 @@ EXACT = """
     logical_not logical_or logical_xor lt max max_pool2d_with_indices maximum min minimum mul
     nan_to_num ne neg relu round rsub sign signbit sub threshold trunc
 """.split()
+# At a NaN, the CPU's vector loop gives one result, and its scalar loop gives CUDA's.
+TWO_LOOPS = [f"{name}_backward" for name in "elu hardshrink hardswish hardtanh softshrink".split()]
 
 
 def is_float(x):
@@ -34,6 +36,10 @@ def is_float(x):
 
 def widened(x):
     return x.double() if is_float(x) else x
+
+
+def with_gaps(x):
+    return torch.stack((x, x), -1)[..., 0] if is_float(x) else x
 
 
 def may_overlap_itself(x):
@@ -147,6 +153,8 @@ class OtherRounding(TorchDispatchMode):
         other_args, other_kwargs = trees.map_leaves(self.nudged, (args, kwargs))
         if self.is_wide and "dtype" not in kwargs and not func._schema.is_mutable:
             other_args, other_kwargs = trees.map_leaves(widened, (args, kwargs))
+        if name in TWO_LOOPS:
+            other_args = trees.map_leaves(with_gaps, other_args)
         other, result = func(*other_args, **other_kwargs), func(*args, **kwargs)
         largest = max((x.numel() for x in filter(is_float, args)), default=1)
         # Written into the true result, so that layouts and aliases stay as they are.

@@ -50,9 +50,7 @@ FAMILIES = {
         *each("{a}.@@()", "sin cos tan tanh sigmoid exp exp2 expm1 erf erfc atan asinh sinh cosh"),
         *each("{a}.@@()", "log log1p sqrt rsqrt reciprocal frac sinc asin acos atanh deg2rad"),
         *each("{a}.abs().@@()", "log2 log10 sqrt rsqrt acosh lgamma digamma"),
-        *each("F.@@({a})", "gelu silu mish softplus leaky_relu hardtanh relu6"),
-        # On the CPU, their gradient at a NaN depends on where in the tensor that lies.
-        *each("F.@@({a}.nan_to_num(0, torch.inf, -torch.inf))", "elu selu celu"),
+        *each("F.@@({a})", "gelu silu mish softplus leaky_relu hardtanh relu6 elu selu celu"),
         *each("F.@@({a})", "hardswish hardsigmoid logsigmoid softshrink hardshrink softsign"),
         *each("torch.@@({a}, {like})", "atan2 hypot logaddexp xlogy pow"),
         *each("{a} @@ {number}", "** %"), "{a} % {b}", "{positive} ** {a}",

@@ -100,3 +100,22 @@ def test_the_command_ends_with_its_totals():
     root = Path(__file__).parents[2]
     output = subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout
     assert output.splitlines()[-2].split() == ["all", "5", "0", "0", "0", "0"]
+
+
+@pytest.mark.parametrize(
+    "name", "celu elu hardshrink hardswish hardtanh relu6 selu softshrink".split()
+)
+def test_the_gradient_at_a_nan_is_that_of_cuda(name, device):
+    fn = getattr(torch.nn.functional, name)
+    x = torch.full((67,), torch.nan, device=device, requires_grad=True)
+    jitted = thunderlite.jit(fn, executors=["triton"], fullgraph=True)
+    (got,), (want,) = (torch.autograd.grad(f(x).sum(), x) for f in (jitted, fn))
+    # The CPU's scalar loop, which agrees with CUDA, takes the last elements.
+    torch.testing.assert_close(got, want[-1].expand(67))
+    assert thunderlite.last_kernels(jitted)
+
+    def inputs(tensor, n, m, k):
+        return [tensor((n, m), torch.float32, values="edges", grad="leaf")]
+
+    options = {"device": device, "executors": ["triton"]}
+    assert tensor_oracle.check(lambda a: [fn(a)], inputs, [(16, 16, 1)], **options) == "kernels"
