@@ -318,9 +318,11 @@ def test_an_input_has_no_history_until_it_takes_a_gradient_in_place():
     agree_on_best_device(program)
 
 
-def test_a_saved_input_that_is_changed_through_another_raises_in_the_backward():
+# Eager saves the exponent, though the gradient has no use for it.
+@pytest.mark.parametrize("saves", [torch.abs, lambda a: 2**a])
+def test_a_saved_input_that_is_changed_through_another_raises_in_the_backward(saves):
     def late(a, b):
-        result = a.abs()
+        result = saves(a)
         b[1] = 1
         return result
 

@@ -70,6 +70,11 @@ class Backward:
         # What makes a function of a trace's last stage.
         self.runnable: Callable[[Trace], Callable[..., Any]] = Trace.python_callable
 
+    @property
+    def saved_in_eager(self) -> list[TensorProxy]:
+        """Eager checks the versions of these, even of one whose values no gradient depends on."""
+        return self._replay.saved
+
     def prepare(
         self, recomputation: Recomputation, compile: Callable[[list[Trace]], list[Any]]
     ) -> None:

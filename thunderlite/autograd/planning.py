@@ -289,8 +289,9 @@ class _Planner:
     def refuse_writes_by_other_inputs(self, needed: Sequence[Proxy]) -> None:
         """Autograd's stand-ins for two inputs have a version each, and would miss such a write."""
         apart = Aliases(self.trace.replace(bound_symbols=self.statements, shared_inputs=()))
+        checked = [*needed, *(p for backward in self.backwards for p in backward.saved_in_eager)]
         for group in self.trace.shared_inputs:
-            saved, read = apart.storages(needed).intersection(group), set[Proxy]()
+            saved, read = apart.storages(checked).intersection(group), set[Proxy]()
             for op in self.statements:
                 if any(read - {p} for p in apart.storages(op.writes).intersection(group)):
                     cause = "an input that the backward needs is changed through another"
