@@ -45,6 +45,14 @@ def test_a_dtype_with_no_kernel_raises_even_if_the_result_is_unused(unused, dyna
             run(torch.ones(3))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float16])
+def test_a_mix_of_dtypes_with_no_kernel_raises(dtype, device):
+    x = torch.ones(3, device=device)
+    for run in (torch.heaviside, jit(torch.heaviside, executors=["triton"])):
+        with pytest.raises(RuntimeError, match="different dtypes"):
+            run(x, x.to(dtype))
+
+
 @pytest.mark.parametrize("reduce", [torch.max, torch.min, torch.argmax, torch.amax])
 def test_an_extreme_of_no_elements_raises_even_if_it_is_unused(reduce):
     def fn(x):

@@ -116,6 +116,18 @@ def test_casts_and_promotion(device, dtype):
     check(lambda x, s: (x * s, x + 1, x * 0.5, x > 0.1, x == 3, x < s), x, scalar)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "wide"), [(torch.int32, 2**32), (torch.uint8, -256), (torch.float16, 1e-10)]
+)
+def test_a_tensor_of_no_dimensions_is_narrowed_to_zero_before_logic(device, dtype, wide):
+    def fn(x, s):
+        logic = torch.logical_and, torch.logical_or, torch.logical_xor, torch.eq
+        return [(op(x, s), op(s, x)) for op in logic], x.clone().logical_and_(s)
+
+    x = torch.arange(3, device=device).to(dtype)
+    check(fn, x, torch.tensor(wide, device=device), exact=True)
+
+
 def test_float64_constants_keep_their_digits(device):
     x = torch.randn(6, device=device, dtype=torch.float64)
     check(lambda x: (x * 0.1, x * 1e-60, x.abs() + 7e80, x.clamp(max=0.1)), x, exact=True)

@@ -357,7 +357,11 @@ _predicate("signbit", lambda x: (prims.copysign(1.0, x) if x.dtype.is_floating_p
 def _bitwise(name: str) -> None:
     prim = PRIMS[f"bitwise_{name}"]
     lowers(f"bitwise_{name}")(lambda b, *xs: prim(*(b.tensor(x, b.output.dtype) for x in xs)))
-    lowers(f"logical_{name}")(lambda b, *xs: prim(*(x.to(torch.bool) for x in xs)))
+
+    @lowers(f"logical_{name}")
+    def logical(b: Builder, *xs: Value) -> Value:
+        # Promotion may narrow a tensor of no dimensions, even to zero.
+        return prim(*(x.to(dtypes.result_type(*xs)).to(torch.bool) for x in xs))
 
 
 for _name in ("and", "or", "xor", "not"):

@@ -53,7 +53,8 @@ def check_call(op: Any, flat: list[Any], spec: Any, results: Results) -> None:
     is_empty = any(0 in x.shape for x in operands)
     if is_pointwise(op) or any(tag.name == "reduction" for tag in op.tags):
         has_bools = is_pointwise(op) and bool in map(type, flat)
-        if is_empty or has_bools or not all(is_inexact(x.dtype) for x in tensors):
+        dtypes = {x.dtype for x in tensors}
+        if is_empty or has_bools or len(dtypes) > 1 or not all(map(is_inexact, dtypes)):
             _try_on_ones(op, flat, spec, longest=1, is_empty=is_empty)
     elif is_empty:
         # Made-up values could be what it refuses, so there must be none but weights.
@@ -133,7 +134,7 @@ def _try_on_ones(op: Any, flat: list[Any], spec: Any, longest: int, is_empty: bo
         message = _refusal(op, [tiny(x, on_cpu) for x in flat], spec)
         if message is None:
             return
-        if not is_empty and not re.search("not implemented for|not support", message):
+        if not is_empty and not re.search("not (yet )?implemented for|not support", message):
             return
     raise KernelRefuses(message)
 
