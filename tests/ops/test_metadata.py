@@ -128,6 +128,34 @@ def test_a_kernel_is_not_asked_about_values_that_are_made_up(solve):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("is_used", [False, True])
+def test_values_that_do_not_broadcast_to_their_indices_raise_eagers_error(is_used, dynamic):
+    def fn(x):
+        y = x * 2
+        y[torch.arange(2)] = x[:2, ::2]
+        return y if is_used else x
+
+    jitted = jit(fn, dynamic=dynamic)
+    assert torch.equal(jitted(x := torch.ones(3, 2, requires_grad=True)), fn(x))
+    with pytest.raises(RuntimeError, match="cannot be broadcast") as caught:
+        jitted(torch.ones(3, 3, requires_grad=True))
+    assert not isinstance(caught.value, thunderlite.CaptureError)
+
+
+def test_a_result_of_fixed_sizes_has_eagers_strides_beside_symbolic_ones(device):
+    def fn(x, eps):
+        return F.batch_norm(x, None, None, training=True, eps=eps) + 1
+
+    for vary_strides in (False, True):
+        jitted = jit(fn, executors=["triton"], fullgraph=True)
+        for n in (2, 3, 4):
+            x = torch.randn(3, n if vary_strides else 2, 3, 3, device=device)[:, 0].permute(1, 2, 0)
+            got, want = (run(x, 0.1 if vary_strides else 0.1 / n) for run in (jitted, fn))
+            torch.testing.assert_close(got, want, check_stride=True)
+        assert thunderlite.last_kernels(jitted)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("put", [torch.index_add, torch.index_copy])
 def test_slices_of_another_shape_raise_eagers_error(put, dynamic):
     def fn(x):

@@ -96,6 +96,20 @@ def _check_source(op: Any, flat: list[Any], spec: Any) -> None:
         pairs = [(m, n) for m, n in zip(due, source.shape) if _is_known(m) and _is_known(n)]
         if target.ndim != source.ndim or any(sizes.hint(m) != sizes.hint(n) for m, n in pairs):
             raise KernelRefuses(f"{name} puts slices of another shape into its tensor")
+    if name == "index_put" and all(map(_is_known, flat)):
+        _check_broadcast(*args[:3])
+
+
+def _check_broadcast(target: TensorProxy, indices: list[Any], values: TensorProxy) -> None:
+    def empty(x: TensorProxy) -> torch.Tensor:
+        return torch.empty([sizes.hint(n) for n in x.shape], dtype=x.dtype, device="meta")
+
+    # How many elements a mask picks is not known yet.
+    if values.ndim and all(i is None or i.dtype in (torch.int32, torch.int64) for i in indices):
+        due = torch.ops.aten.index(empty(target), [i and empty(i) for i in indices]).shape
+        pairs = zip(reversed(values.shape), reversed(due))
+        if values.ndim > len(due) or any(sizes.hint(m) not in (1, n) for m, n in pairs):
+            raise KernelRefuses("index_put has values of another shape than its indices pick")
 
 
 def _check_part(op: Any, flat: list[Any], spec: Any) -> None:

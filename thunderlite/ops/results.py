@@ -193,7 +193,7 @@ def _symbolic(op: Any, flat: list[Any], spec: Any, asker: _Questions) -> Results
         asker.guards = {e: v for e, v in asker.guards.items() if not e.has(sizes.Mod)}
     made = [leaf.meta for leaf in results.leaves if _is_new_matrix(leaf)]
     is_telling &= all(asker.hint(n) > 1 for m in made for n in m.shape if type(n) is not int)
-    if not is_telling or all(meta.is_static() for meta in made):
+    if not (is_telling and made):
         return results
     leaves = (
         x._replace(meta=_laid_out_like(x.meta, like.meta, asker)) if _is_new_matrix(x) else x
