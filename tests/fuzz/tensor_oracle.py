@@ -1,5 +1,6 @@
 """Compares all that a caller can see of a jitted tensor program with eager."""
 
+import contextlib
 import math
 import re
 import warnings
@@ -186,6 +187,12 @@ def is_saved_for_another_result(jitted, got, want):
     return is_changed and len(dispatcher_of(jitted).last) > 1
 
 
+def is_computed_again(jitted, got, want):
+    """Nor that it changes what only eager saves. The gradients must be those of the old values."""
+    is_changed = got.error is None and CHANGED in str(want.error)
+    return is_changed and len(dispatcher_of(jitted).last) > 1
+
+
 def check(fn, inputs, calls, device="cpu", **options):
     """Returns "refused", "raised", "kernels" or "compiled". `calls` has the sizes of each call."""
     jitted, pending, launched = thunderlite.jit(fn, fullgraph=True, **options), [], False
@@ -212,18 +219,23 @@ def check(fn, inputs, calls, device="cpu", **options):
                 continue
             if is_saved_for_another_result(jitted, got, want):
                 return "refused"
+            saving = contextlib.nullcontext
+            if is_computed_again(jitted, got, want):
+                saving = torch.autograd.graph.allow_mutation_on_saved_tensors
+                with saving():
+                    want = observe(fn, inputs, sizes, device, seed)
             launched |= got.error is None and bool(thunderlite.last_kernels(jitted))
-            pending.append((got, want, sizes, seed))
+            pending.append((got, want, sizes, seed, saving))
         # Only now, so that a call which spoils an earlier one's results shows.
-        for got, want, sizes, seed in pending:
+        for got, want, sizes, seed, saving in pending:
 
-            def eager(attempt, sizes=sizes, seed=seed):
-                with OtherRounding(attempt) as mode:
+            def eager(attempt, sizes=sizes, seed=seed, saving=saving):
+                with OtherRounding(attempt) as mode, saving():
                     return observe(fn, inputs, sizes, device, seed), mode
 
             compare(got, want, eager, may_race=device != "cpu")
     if not pending:
         return "refused"
-    if all(want.error for _, want, _, _ in pending):
+    if all(want.error for _, want, *_ in pending):
         return "raised"
     return "kernels" if launched else "compiled"

@@ -119,3 +119,20 @@ def test_the_gradient_at_a_nan_is_that_of_cuda(name, device):
 
     options = {"device": device, "executors": ["triton"]}
     assert tensor_oracle.check(lambda a: [fn(a)], inputs, [(16, 16, 1)], **options) == "kernels"
+
+
+@pytest.mark.parametrize("first", [torch.sin, lambda a: a.clamp(a, a)])
+def test_what_only_eager_saves_may_change_after_a_branch(first, device):
+    def fn(a):
+        saved = first(a)
+        result = a * saved
+        if (a > 0).all():
+            saved.mul_(2)
+        saved.add_(a)
+        return [result]
+
+    def inputs(tensor, n, m, k):
+        return [tensor((n, m), torch.float32, grad="leaf")]
+
+    options = {"device": device, "executors": ["triton"]}
+    assert tensor_oracle.check(fn, inputs, [(3, 3, 1)], **options) == "kernels"
