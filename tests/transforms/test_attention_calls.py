@@ -61,13 +61,14 @@ def test_a_folded_result_is_no_view(device, monkeypatch):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("groups", [2, 4])
-def test_values_of_another_length_than_the_keys_are_refused(groups, dynamic):
+def test_values_of_another_length_than_the_keys_are_refused(groups, dynamic, device):
     def fn(q, k, v):
         return (shared if groups == 2 else attend)(q, k, v, torch.zeros(q.shape[2], k.shape[2]))
 
     jitted = jit(fn, executors=["triton"], dynamic=dynamic)
     q, k, v = qkv("cpu", groups=groups, keys=7)
-    assert kernel(compare(fn, q, k, v, jitted=jitted))["mask"] is None
+    # Beside a GPU, Triton fuses nothing on the CPU, and so the call is not rewritten.
+    assert (kernel(compare(fn, q, k, v, jitted=jitted))["mask"] is None) == (device == "cpu")
     for run in (fn, jitted):
         with pytest.raises(RuntimeError, match="size"):
             run(q, k, v[:, :, :5].contiguous())
