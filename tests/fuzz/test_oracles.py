@@ -134,5 +134,10 @@ def test_what_only_eager_saves_may_change_after_a_branch(first, device):
     def inputs(tensor, n, m, k):
         return [tensor((n, m), torch.float32, grad="leaf")]
 
-    options = {"device": device, "executors": ["triton"]}
-    assert tensor_oracle.check(fn, inputs, [(3, 3, 1)], **options) == "kernels"
+    a = torch.randn(3, 3, device=device, requires_grad=True)
+    jitted = thunderlite.jit(fn, executors=["triton"], fullgraph=True)
+    got, want = (torch.autograd.grad(y.sum(), a) for y in (*jitted(a), a * first(a)))
+    torch.testing.assert_close(got, want)
+    # On a GPU, the oracle passes over a call whose backward raises on the CPU.
+    ending = tensor_oracle.check(fn, inputs, [(3, 3, 1)], device=device, executors=["triton"])
+    assert ending == ("kernels" if device == "cpu" else "refused")
