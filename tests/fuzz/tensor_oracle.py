@@ -193,6 +193,10 @@ def is_computed_again(jitted, got, want):
     return is_changed and len(dispatcher_of(jitted).last) > 1
 
 
+def saving_copies():
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x)
+
+
 def check(fn, inputs, calls, device="cpu", **options):
     """Returns "refused", "raised", "kernels" or "compiled". `calls` has the sizes of each call."""
     jitted, pending, launched = thunderlite.jit(fn, fullgraph=True, **options), [], False
@@ -221,7 +225,7 @@ def check(fn, inputs, calls, device="cpu", **options):
                 return "refused"
             saving = contextlib.nullcontext
             if is_computed_again(jitted, got, want):
-                saving = torch.autograd.graph.allow_mutation_on_saved_tensors
+                saving = saving_copies
                 with saving():
                     want = observe(fn, inputs, sizes, device, seed)
             launched |= got.error is None and bool(thunderlite.last_kernels(jitted))

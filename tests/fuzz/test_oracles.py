@@ -128,7 +128,7 @@ def test_what_only_eager_saves_may_change_after_a_branch(first, device):
         result = a * saved
         if (a > 0).all():
             saved.mul_(2)
-        saved.add_(a)
+        saved[1:].add_(a[1:])
         return [result]
 
     def inputs(tensor, n, m, k):
