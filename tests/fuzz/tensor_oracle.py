@@ -181,15 +181,9 @@ def compare(got, want, eager, may_race):
         )
 
 
-def is_saved_for_another_result(jitted, got, want):
-    """A segment can't know that a later one changes what it saves. See docs/training.md."""
-    is_changed = want.error is None and CHANGED in str(got.error)
-    return is_changed and len(dispatcher_of(jitted).last) > 1
-
-
-def is_computed_again(jitted, got, want):
-    """Nor that it changes what only eager saves. The gradients must be those of the old values."""
-    is_changed = got.error is None and CHANGED in str(want.error)
+def only_one_sees_a_change(jitted, raising, other):
+    """A segment can't know that a later one changes a saved tensor. See docs/training.md."""
+    is_changed = other.error is None and CHANGED in str(raising.error)
     return is_changed and len(dispatcher_of(jitted).last) > 1
 
 
@@ -221,10 +215,11 @@ def check(fn, inputs, calls, device="cpu", **options):
             # Only one error of eager's backward is a promise. Others are gaps in its formulas.
             if want.facts.get(BACKWARD) and CHANGED not in str(want.error):
                 continue
-            if is_saved_for_another_result(jitted, got, want):
+            if only_one_sees_a_change(jitted, raising=got, other=want):
                 return "refused"
             saving = contextlib.nullcontext
-            if is_computed_again(jitted, got, want):
+            if only_one_sees_a_change(jitted, raising=want, other=got):
+                # Ours computes it again, so the gradients must be those of the old values.
                 saving = saving_copies
                 with saving():
                     want = observe(fn, inputs, sizes, device, seed)
