@@ -41,6 +41,7 @@ from thunderlite.transforms.own_derivatives import with_plain_operators
 from thunderlite.transforms.patch_convolutions import convolve_patches, has_patch_convolutions
 from thunderlite.transforms.seeded_random import seed_random_operators
 from thunderlite.transforms.stem_convolutions import deepen_stems, has_stem_convolutions
+from thunderlite.transforms.tied_embeddings import give_rows
 
 _log = logging.getLogger("thunderlite.passes")
 
@@ -144,8 +145,12 @@ def _execute(traces: list[Trace], claimer: Claimer, options: Options) -> list[An
     return [*assumed, *claimer.take_size_conditions()]
 
 
-def _compile_backward(traces: list[Trace], claimer: Claimer, options: Options) -> list[Any]:
+def _compile_backward(
+    traces: list[Trace], sparse: Sequence[int], claimer: Claimer, options: Options
+) -> list[Any]:
     traces[-1] = with_backward_sites(traces[-1])
+    if sparse:
+        _run(traces, give_rows, sparse, claimer.is_fused)
     _simplify(traces, claimer)
     return _execute(traces, claimer, options)
 
@@ -158,9 +163,9 @@ def compile_traces(
     claimer = Claimer(options.executors, options.fullgraph)
     forward_compile = records.running()
 
-    def compile_backward(backward: list[Trace]) -> list[Any]:
+    def compile_backward(backward: list[Trace], sparse: Sequence[int]) -> list[Any]:
         with records.compiling_backward(forward_compile, backward[-1].provenance.seconds):
-            return recovering(lambda: _compile_backward(backward, claimer, options))
+            return recovering(lambda: _compile_backward(backward, sparse, claimer, options))
 
     for transform in options.transforms:
         apply_pre_prologue(transform, stages.prologues, traces, stages.epilogues)

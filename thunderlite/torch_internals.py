@@ -317,9 +317,28 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     return bool(is_usual and not tensor._is_zerotensor())
 
 
+def sparse_rows(rows: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A sparse matrix whose rows may repeat. The public function warns that it checks nothing."""
+    options = {"dtype": values.dtype, "device": values.device, "layout": torch.sparse_coo}
+    matrix: torch.Tensor = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
+        1, 1, shape, rows[None], values, is_coalesced=False, **options
+    )
+    return matrix
+
+
 def running_node_number() -> int:
     node = _C._current_autograd_node()
     return -1 if node is None else int(node._sequence_nr())
+
+
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, autograd takes the one with the highest number."""
+    node._set_sequence_nr(0)
+
+
+def running_backward_number() -> int:
+    """Each run of autograd's engine has its own. It is -1 outside one."""
+    return int(_C._current_graph_task_id())
 
 
 module_call = torch.nn.Module._call_impl

@@ -14,6 +14,7 @@ from tests.graphs.checking import (
 )
 from tests.support import assert_same
 from thunderlite.autograd import cuts
+from thunderlite.transforms import tied_embeddings
 
 
 def gradients(model):
@@ -49,6 +50,27 @@ def test_gradients_accumulate(device):
         return gradients(model)
 
     replays_like_eager(program, layers(device), least=CALLS + 4)
+
+
+def test_the_rows_of_a_tied_embedding(device, monkeypatch):
+    monkeypatch.setattr(cuts, "_LEAST_BYTES", 256)
+    monkeypatch.setattr(tied_embeddings, "LEAST_BYTES", 0)
+    runs = []
+
+    def program(wrap, model):
+        runs.append(run := wrap(model))
+        kept = []
+        for _ in range(CALLS):
+            model.zero_grad()
+            run(torch.randint(6, (8,), device=device)).square().mean().backward()
+            kept.append(gradients(model))
+        return kept
+
+    table, head = torch.nn.Embedding(64, 8), torch.nn.Linear(8, 64, bias=False)
+    head.weight = table.weight
+    model = torch.nn.Sequential(table, layers(device), head).to(device)
+    replays_like_eager(program, model, least=CALLS)
+    assert any("gradient_rows" in str(t) for t in thunderlite.last_backward_traces(runs[0]))
 
 
 @pytest.mark.parametrize("order", [list, lambda losses: losses[::-1]], ids=["forth", "back"])

@@ -55,6 +55,29 @@ def test_the_programs_own_graph_holds_plain_launches():
         assert_same(y, model(x))
 
 
+def test_the_programs_own_graph_holds_the_backward_of_a_large_tied_embedding():
+    def loss(table):
+        return F.linear(F.embedding(ids, table).tanh(), table).float().square().mean()
+
+    def gradient(fn):
+        leaf = table.detach().requires_grad_()
+        return torch.autograd.grad(fn(leaf), leaf)[0]
+
+    ids = torch.randint(100, (4096,), device="cuda")
+    table = torch.randn(1 << 16, 512, device="cuda", dtype=torch.bfloat16)
+    look_up, graph = jit(F.embedding), torch.cuda.CUDAGraph()
+    head = jit(lambda x, table: F.linear(x.tanh(), table).float().square().mean())
+    gradient(compiled := lambda table: head(look_up(ids, table), table))
+    with torch.cuda.graph(graph):
+        got = gradient(compiled)
+    assert "gradient_rows" in str(thunderlite.last_backward_traces(look_up)[-1])
+    for _ in range(3):
+        ids.random_(100)
+        graph.replay()
+        want = gradient(loss)
+        assert (got - want).float().norm() < 0.01 * want.float().norm()
+
+
 def test_another_thread_reads_a_result_during_a_capture():
     def logger():
         begun.wait()

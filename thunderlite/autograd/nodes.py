@@ -9,12 +9,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from thunderlite import progress
 from thunderlite import torch_internals as internals
+from thunderlite.autograd import tables
 from thunderlite.autograd.cotangents import in_order_of, strides_of, usual_meta
 from thunderlite.autograd.numbers import with_conditions
 from thunderlite.autograd.recomputing import Recomputation
@@ -24,11 +25,21 @@ from thunderlite.collector import collector_paused
 from thunderlite.ir import NumberProxy, TensorProxy, Trace
 from thunderlite.ir.resizing import with_symbols
 from thunderlite.ops import histories
+from thunderlite.transforms.tied_embeddings import embedding_gradients, is_large_table
 
 # Beyond this many traces, a cotangent with other strides is copied, and gets no trace of its own.
 _MAX_LAYOUTS = 8
 
 Tensors = Sequence[torch.Tensor | None]
+Positions = tuple[int, ...]
+# Appends a trace's stages, given the results that may be sparse. Returns conditions on sizes.
+Compile = Callable[[list[Trace], Positions], list[Any]]
+
+
+class _Key(NamedTuple):
+    # For each cotangent: None if it is absent, True if it has the usual strides, or its own.
+    strides: tuple[Any, ...]
+    sparse: Positions
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,9 @@ class Backward:
         self.needed = self.whole.needed if self.whole else ()
         if self.whole is None or self._replay.numbers.has_conditions:
             self.needed = tuple(dict.fromkeys((*self.needed, *self._replay.saved)))
+        # The positions of the inputs that may be embedding tables, and of those that are so here.
+        self._large = [i for i, p in enumerate(self.inputs) if is_large_table(p)]
+        self.embedded = list(embedding_gradients(self.whole.trace)) if self.whole else []
         self._variants: dict[Any, list[_Variant]] = {}
         self._lock = threading.RLock()
         self.last: _Variant | None = None
@@ -75,9 +89,7 @@ class Backward:
         """Eager checks the versions of these, even of one whose values no gradient depends on."""
         return self._replay.saved
 
-    def prepare(
-        self, recomputation: Recomputation, compile: Callable[[list[Trace]], list[Any]]
-    ) -> None:
+    def prepare(self, recomputation: Recomputation, compile: Compile) -> None:
         """Learn what the forward saves, and how a trace gets from here to its last stage."""
         self._recomputation, self._compile = recomputation, compile
         self.saves = recomputation.positions
@@ -90,20 +102,22 @@ class Backward:
         """`outputs`, with this node as their history."""
         # A second backward has to reach the inputs again.
         handles = () if self._is_linear else tuple(map(histories.handle, inputs))  # type: ignore[arg-type]
-        call = self, outputs, [saved[i] for i in self.saves], numbers, handles
+        inputs, known = tables.link(inputs, self._large, self.embedded)
+        call = self, outputs, [saved[i] for i in self.saves], numbers, handles, known
         return Compiled.apply(call, *inputs)  # type: ignore[no-untyped-call]
 
     def stages(self) -> list[Trace]:
         """Those of the trace that ran last, or else of the one for all outputs."""
         if self.last is not None or self.whole is None:
             return self.last.stages if self.last else []
-        key = (True,) * len(self.outputs)
-        return self._variant(key, tuple(p.hint for p in self._numbers))[0].stages
+        strides = (True,) * len(self.outputs)
+        return self._variant(_Key(strides, ()), tuple(p.hint for p in self._numbers))[0].stages
 
-    def run(self, saved: list[Any], cotangents: Tensors, numbers: tuple[Any, ...]) -> Any:
-        """It empties `saved`."""
+    def run(
+        self, saved: list[Any], cotangents: Tensors, numbers: tuple[Any, ...], sparse: Positions
+    ) -> Any:
+        """It empties `saved`. The inputs at the positions `sparse` may get sparse gradients."""
         given = [t.resolve_conj().resolve_neg() for t in cotangents if t is not None]
-        # For each cotangent: None if it is absent, True if it has the usual strides, or its own.
         pairs = zip(cotangents, self._usual)
         if self._is_static:
             key = tuple(
@@ -111,14 +125,15 @@ class Backward:
             )
         else:
             key = tuple([t if t is None else strides_of(m, t.shape, t.stride()) for t, m in pairs])
-        if key not in self._variants and (len(self._variants) >= _MAX_LAYOUTS or False in key):
+        is_new = (key, sparse) not in self._variants
+        if is_new and (len(self._variants) >= _MAX_LAYOUTS or False in key):
             used = (meta for meta, t in zip(self._usual, cotangents) if t is not None)
             given = list(map(in_order_of, given, used))
             key = tuple(None if strides is None else True for strides in key)
-        self.last, numbers = self._variant(key, numbers)
+        self.last, numbers = self._variant(_Key(key, sparse), numbers)
         return self.last.run(saved, *given, *numbers)
 
-    def _variant(self, key: Any, numbers: tuple[Any, ...]) -> tuple[_Variant, tuple[Any, ...]]:
+    def _variant(self, key: _Key, numbers: tuple[Any, ...]) -> tuple[_Variant, tuple[Any, ...]]:
         with self._lock:
             for variant in self._variants.get(key, ()):
                 if (derived := variant.numbers(*numbers)) is not None:
@@ -129,12 +144,12 @@ class Backward:
                     variant = self._make_variant(key, numbers)
             return variant, variant.numbers(*numbers)
 
-    def _make_variant(self, key: Any, numbers: tuple[Any, ...]) -> _Variant:
-        derivative = self.whole if all(strides is True for strides in key) else None
+    def _make_variant(self, key: _Key, numbers: tuple[Any, ...]) -> _Variant:
+        derivative = self.whole if all(strides is True for strides in key.strides) else None
         if derivative is None or derivative.numbers.python_callable()(*numbers) is None:
             metas = {
                 p: meta if strides is True else meta._replace(strides=strides)
-                for p, meta, strides in zip(self.outputs, self._usual, key)
+                for p, meta, strides in zip(self.outputs, self._usual, key.strides)
                 if strides is not None
             }
             derivative = self._derive(metas, numbers, differentiable=False)
@@ -145,7 +160,7 @@ class Backward:
             stages[1] = with_symbols(
                 stages[1], {p.symbol: v for p, v in values}, lambda _, new: new
             )
-        conditions = self._compile(stages)
+        conditions = self._compile(stages, key.sparse)
         checked = with_conditions(derivative.numbers, conditions).python_callable()
         variant = _Variant(stages, self.runnable(stages[-1]), checked)
         self._variants.setdefault(key, []).append(variant)
@@ -167,13 +182,15 @@ def needed_by(backwards: Sequence[Backward]) -> list[TensorProxy]:
 class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *inputs: torch.Tensor) -> Any:
-        ctx.piece, outputs, saved, ctx.numbers, ctx.handles = call
+        ctx.piece, outputs, saved, ctx.numbers, ctx.handles, ctx.tables = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         # The tensors that other nodes save must get no history, or the graph would hold itself.
         return tuple([tensor.detach() for tensor in outputs])
 
+    # Under compiled autograd, Dynamo would trace it.
     @staticmethod
+    @internals.hidden_from_dynamo
     def backward(ctx: Any, *cotangents: Any) -> Any:
         piece: Backward = ctx.piece
         if all(t is None for t in cotangents):
@@ -186,4 +203,9 @@ class Compiled(torch.autograd.Function):
             return None, *grads
         # Unless the graph is retained, the list now holds the last references.
         ctx.maybe_clear_saved_tensors()
-        return None, *piece.run(saved, cotangents, ctx.numbers)
+        if not ctx.tables:
+            return None, *piece.run(saved, cotangents, ctx.numbers, ())
+        sparse = tables.already_dense(ctx.tables, piece.embedded)
+        grads = piece.run(saved, cotangents, ctx.numbers, sparse)
+        tables.mark_dense(ctx.tables, grads)
+        return None, *grads

@@ -39,6 +39,9 @@ from thunderlite.transforms.settings import in_plain_state
 P = ParamSpec("P")
 T = TypeVar("T")
 
+aten = torch.ops.aten
+
+_REARRANGING = (aten.t.default, aten.transpose.int, aten.permute.default, aten.view.default)
 _MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace "
     "operation: {what}, which is saved at {where}"
@@ -321,9 +324,24 @@ class Replay:
         return recorder.statements, tuple(map(in_trace, grads))
 
 
+def _without_idle_views(statements: Sequence[BoundSymbol], gradients: Sequence[Any]) -> Any:
+    """As in `t(t(x))` for a linear layer's weight. Autograd adds in place only to `x` itself."""
+    bases = {op.output: op.args[0] for op in statements if op.sym.fn in _REARRANGING}
+
+    def earliest(gradient: Any) -> Any:
+        tensor = gradient
+        while tensor in bases:
+            tensor = bases[tensor]
+            gradient = tensor if tensor.meta == gradient.meta else gradient
+        return gradient
+
+    return tuple(map(earliest, gradients))
+
+
 @trace_pass("Autograd")
 def _backward(empty: Trace, replay: Replay, roots: list[Any], differentiable: bool) -> Trace:
     statements, output = replay.gradients(roots, empty.inputs, differentiable)
+    output = _without_idle_views(statements, output)
     trace = dce(empty.replace(bound_symbols=statements, output=output))
     given = set(trace.inputs)
     needed = [p for p in free_tensors(trace.bound_symbols, trace.outputs) if p not in given]

@@ -15,7 +15,7 @@ import torch
 from thunderlite import ops
 from thunderlite.autograd.checkpoints import has_no_effect, steps_to_repeat, without_statistics
 from thunderlite.autograd.flow import free_tensors, tensors_among
-from thunderlite.autograd.nodes import Backward, needed_by
+from thunderlite.autograd.nodes import Backward, Compile, needed_by
 from thunderlite.autograd.recomputing import Recomputation
 from thunderlite.autograd.redrawing import with_generator_states
 from thunderlite.fusion.max_flow import UNLIMITED, Network
@@ -224,7 +224,7 @@ def save_or_recompute(
     trace: Trace,
     backwards: Sequence[Backward],
     is_fused: Callable[[BoundSymbol], bool],
-    compile: Callable[[list[Trace]], list[Any]],
+    compile: Compile,
 ) -> Trace:
     """The forward, with what it saves in place of what is needed. It prepares the backwards."""
     # A matmul counts as a library call even where a fuser takes it, so it is never repeated.
