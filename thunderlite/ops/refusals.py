@@ -100,13 +100,14 @@ def _check_source(op: Any, flat: list[Any], spec: Any) -> None:
         _check_broadcast(*args[:3])
 
 
-def _check_broadcast(target: TensorProxy, indices: list[Any], values: TensorProxy) -> None:
-    def empty(x: TensorProxy) -> torch.Tensor:
-        return torch.empty([sizes.hint(n) for n in x.shape], dtype=x.dtype, device="meta")
+def _on_meta(x: TensorProxy) -> torch.Tensor:
+    return torch.empty([sizes.hint(n) for n in x.shape], dtype=x.dtype, device="meta")
 
+
+def _check_broadcast(target: TensorProxy, indices: list[Any], values: TensorProxy) -> None:
     # How many elements a mask picks is not known yet.
     if values.ndim and all(i is None or i.dtype in (torch.int32, torch.int64) for i in indices):
-        due = torch.ops.aten.index(empty(target), [i and empty(i) for i in indices]).shape
+        due = torch.ops.aten.index(_on_meta(target), [i and _on_meta(i) for i in indices]).shape
         pairs = zip(reversed(values.shape), reversed(due))
         if values.ndim > len(due) or any(sizes.hint(m) not in (1, n) for m, n in pairs):
             raise KernelRefuses("index_put has values of another shape than its indices pick")
@@ -117,8 +118,7 @@ def _check_part(op: Any, flat: list[Any], spec: Any) -> None:
     if (view := _PARTS.get(op)) is None or not all(map(_is_known, flat)):
         return
     (base, part, *place), kwargs = spec.unflatten(map(sizes.hint, flat))
-    whole = torch.empty([sizes.hint(n) for n in base.shape], device="meta")
-    if view(whole, *place, **kwargs).shape != tuple(map(sizes.hint, part.shape)):
+    if view(_on_meta(base), *place, **kwargs).shape != tuple(map(sizes.hint, part.shape)):
         raise KernelRefuses(f"{aten_name(op)} is given a part of another shape than its place")
 
 
