@@ -327,8 +327,9 @@ def test_a_saved_input_that_is_changed_through_another_raises_in_the_backward(sa
         return result
 
     def early(a, b):
+        unsaved = a + 1
         b[1] = 1
-        return a.abs()
+        return a.abs() + 0 * unsaved
 
     a = torch.tensor([-1.0, -2.0], requires_grad=True)
     with pytest.warns(thunderlite.FallbackWarning, match="changed through another"):

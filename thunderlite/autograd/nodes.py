@@ -85,7 +85,7 @@ class Backward:
         self.runnable: Callable[[Trace], Callable[..., Any]] = Trace.python_callable
 
     @property
-    def saved_in_eager(self) -> list[TensorProxy]:
+    def saved_in_eager(self) -> dict[TensorProxy, int]:
         """Eager checks the versions of these, even of one whose values no gradient depends on."""
         return self._replay.saved
 

@@ -286,23 +286,28 @@ class _Planner:
         inputs = (*self.trace.inputs, self.results, self.saved)
         return Trace("join", inputs, (*unpack, *self.steps), output, decorators=tuple(decorators))
 
-    def refuse_writes_by_other_inputs(self, needed: Sequence[Proxy]) -> None:
+    def refuse_writes_by_other_inputs(self) -> None:
         """Autograd's stand-ins for two inputs have a version each, and would miss such a write."""
         apart = Aliases(self.trace.replace(bound_symbols=self.statements, shared_inputs=()))
-        checked = [*needed, *(p for backward in self.backwards for p in backward.saved_in_eager)]
+        # By storage: from which position on a use of it may save it.
+        since: dict[Proxy, int] = {}
+        for backward in self.backwards:
+            for proxy, at in (dict.fromkeys(backward.needed, 0) | backward.saved_in_eager).items():
+                since[apart.storage(proxy)] = min(at, since.get(apart.storage(proxy), at))
         for group in self.trace.shared_inputs:
-            saved, read = apart.storages(checked).intersection(group), set[Proxy]()
-            for op in self.statements:
-                if any(read - {p} for p in apart.storages(op.writes).intersection(group)):
-                    cause = "an input that the backward needs is changed through another"
+            saved = set[Proxy]()
+            for position, op in enumerate(self.statements):
+                if any(saved - {p} for p in apart.storages(op.writes).intersection(group)):
+                    cause = "an input that is saved for the backward is changed through another"
                     raise Untraceable(cause, op.source)
                 if op.grad_enabled:
-                    read |= saved.intersection(apart.storages(op.inputs))
+                    used = apart.storages(op.inputs).intersection(group, since)
+                    saved.update(p for p in used if since[p] <= position)
 
     def forward(self) -> Trace:
         needed = needed_by(self.backwards)
         if self.trace.shared_inputs:
-            self.refuse_writes_by_other_inputs(needed)
+            self.refuse_writes_by_other_inputs()
         extras = {at: ops for backward in self.backwards for at, ops in backward.extras.items()}
         statements, wanted = [], set[Proxy](needed)
         for position, op in reversed(list(enumerate(self.statements))):

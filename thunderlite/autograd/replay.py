@@ -74,6 +74,7 @@ class Piece:
 
 class _Saved(NamedTuple):
     proxy: TensorProxy
+    position: int
     is_overwritten: bool
     source: SourceLine | None
 
@@ -125,10 +126,14 @@ class Replay:
         return [p for p in made if p not in self._replaced]
 
     @property
-    def saved(self) -> list[TensorProxy]:
-        """All that autograd has saved and could use."""
-        intact = (s.proxy for s in self._saved if not s.is_overwritten)
-        return tensors_among([self._replaced.get(p, p) for p in intact])
+    def saved(self) -> dict[TensorProxy, int]:
+        """All that autograd has saved and could use, with the position where it first does."""
+        found: dict[TensorProxy, int] = {}
+        for proxy, position, is_overwritten, _ in self._saved:
+            kept = self._replaced.get(proxy, proxy)
+            if isinstance(kept, TensorProxy) and not is_overwritten:
+                found.setdefault(kept, position)
+        return found
 
     def has_history(self, proxy: Proxy) -> bool:
         return proxy in self._tensors and self._tensors[proxy].requires_grad
@@ -157,7 +162,7 @@ class Replay:
         # An operator's results are saved after it has run, and its arguments before.
         since = self._position + (self._recorder.expected is None)
         is_overwritten = self.piece.flow.is_overwritten(tensor.proxy, since)
-        self._saved.append(_Saved(tensor.proxy, is_overwritten, self._source))
+        self._saved.append(_Saved(tensor.proxy, self._position, is_overwritten, self._source))
         return self._saved[-1]
 
     def _unpack(self, saved: Any) -> Any:
