@@ -16,6 +16,19 @@ from typing import Any
 CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "THUNDERLITE_CACHE_DIR")
 
 
+def tune_in_turn(turn: Any) -> None:
+    """Inductor would tune poorly if other processes used the GPU while it measures."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    measure = benchmarker.benchmark_gpu
+
+    def alone(*args: Any, **kwargs: Any) -> Any:
+        with turn:
+            return measure(*args, **kwargs)
+
+    benchmarker.benchmark_gpu = alone
+
+
 def _contend(measure: Callable[..., Any], entry: Any, caches: str, *shared: Any) -> None:
     ready, turn, results = shared
     folder = os.path.join(caches, re.sub(r"\W+", "_", str(entry)))
@@ -42,7 +55,7 @@ def contest(
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
             return contest(measure, entries, caches)
     context = multiprocessing.get_context("spawn")
-    shared = context.Barrier(len(entries)), context.Lock(), context.Queue()
+    shared = context.Barrier(len(entries)), context.RLock(), context.Queue()
     processes = [
         context.Process(target=_contend, args=(measure, e, caches, *shared)) for e in entries
     ]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from contest import CACHE_VARIABLES
+from contest import CACHE_VARIABLES, tune_in_turn
 from measure import gpu_time, launch_times, relative_error
 from memory_functions import Case
 
@@ -47,17 +47,8 @@ class Result(NamedTuple):
 
 
 def _start(turn: Any) -> None:
-    from torch._inductor.runtime.benchmarking import benchmarker
-
     global _turn
-    _turn, measure = turn, benchmarker.benchmark_gpu
-
-    def alone(*args: Any, **kwargs: Any) -> Any:
-        with turn:
-            return measure(*args, **kwargs)
-
-    # Inductor would tune poorly if other processes used the GPU while it measures.
-    benchmarker.benchmark_gpu = alone
+    tune_in_turn(_turn := turn)
     torch._inductor.config.compile_threads = 1
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
     warnings.filterwarnings("ignore", ".*Profiler clears events")

@@ -1,7 +1,7 @@
 """Whole models: eager, the modes of torch.compile, and thunderlite.
 
 Each contender has a process of its own, with empty caches. Those of a model make their first calls
-at the same time, and are then timed one after another.
+at the same time, but for max-autotune, which tunes after them. Then they are timed in turn.
 """
 
 from __future__ import annotations
@@ -18,13 +18,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from contest import contest
+from contest import contest, tune_in_turn
 from measure import kernel_times, step_time, timed
 from workloads import HEADLINE, WORKLOADS, Step, Workload
 
 PEERS = ("default", "reduce-overhead")
+TUNED = "max-autotune"
 OURS = {"thunderlite": None, "thunderlite-no-cudagraphs": False}
-CONTENDERS = ("eager", *PEERS, "max-autotune", *OURS)
+CONTENDERS = ("eager", *PEERS, TUNED, *OURS)
 # Enough for any contender to have captured its graphs, and for ours to have its quick guards.
 _WARM_UP = 10
 # Enough for the step that is checked to run by graphs.
@@ -72,7 +73,7 @@ def error_of(workload: Workload, model: Any, run: Any) -> float:
     return float((squares[0] / squares[1]).sqrt())
 
 
-def _first_call(entry: tuple[str, str], ready: Any) -> tuple[Any, Any, Step, float]:
+def _set_up(entry: tuple[str, str]) -> tuple[Any, Any, Step]:
     workload = WORKLOADS[entry[0]]
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -80,8 +81,19 @@ def _first_call(entry: tuple[str, str], ready: Any) -> tuple[Any, Any, Step, flo
     step = workload.step(model, run := wrap(entry[1], model), True)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
+    return model, run, step
+
+
+def _first_call(entry: tuple[str, str], step: Step, ready: Any, turn: Any) -> float:
     ready.wait()
-    return model, run, step, timed(step)[1]
+    if is_tuned := entry[1] == TUNED:
+        tune_in_turn(turn)
+        ready.wait()
+    seconds = timed(step)[1]
+    print(f"{', '.join(entry)}: first call {seconds:.1f} s", file=sys.stderr, flush=True)
+    if not is_tuned:
+        ready.wait()
+    return seconds
 
 
 def _give_memory_back(model: Any) -> None:
@@ -91,7 +103,8 @@ def _give_memory_back(model: Any) -> None:
 
 
 def contend(entry: tuple[str, str], ready: Any, turn: Any) -> Figures:
-    (name, contender), (model, run, step, first_call) = entry, _first_call(entry, ready)
+    (name, contender), (model, run, step) = entry, _set_up(entry)
+    first_call = _first_call(entry, step, ready, turn)
     _give_memory_back(model)
     ready.wait()
     with turn:
@@ -100,9 +113,7 @@ def contend(entry: tuple[str, str], ready: Any, turn: Any) -> Figures:
         calls = max(3, round(_BATCH_SECONDS / timed(step)[1]))
         seconds, reserved = step_time(step, calls), torch.cuda.max_memory_reserved()
         kernels = kernel_times(step)
-        progress = (
-            f"{seconds * 1e3:.2f} ms, first call {first_call:.1f} s, {reserved / 2**30:.2f} GiB"
-        )
+        progress = f"{seconds * 1e3:.2f} ms, {reserved / 2**30:.2f} GiB"
         print(f"{name}, {contender}: {progress}", file=sys.stderr, flush=True)
         replays = sys.modules["thunderlite"].graph_replays(run) if contender in OURS else None
         del step
@@ -122,7 +133,7 @@ def contend(entry: tuple[str, str], ready: Any, turn: Any) -> Figures:
 
 
 def start_again(entry: tuple[str, str], ready: Any, turn: Any) -> float:
-    return _first_call(entry, ready)[-1]
+    return _first_call(entry, _set_up(entry)[-1], ready, turn)
 
 
 def print_rows(name: str, row: dict[str, Figures]) -> None:
@@ -191,6 +202,7 @@ def main() -> int:
     parser.add_argument("--kernels", action="store_true", help="also list the GPU time by kernel")
     parser.add_argument("--no-warm-start", action="store_true", help="leave out the second process")
     parser.add_argument("--save", type=Path, help="where to write the figures, for models_chart.py")
+    parser.add_argument("--caches", help="a folder for the caches, to go on with a stopped tuning")
     options = parser.parse_args()
     groups = [group.split("+") for group in options.workloads]
     if unknown := {name for group in groups for name in group} - WORKLOADS.keys():
@@ -202,7 +214,8 @@ def main() -> int:
     print("| | | Step (ms) | First call (s) | Peak reserved (GiB) | Error against fp32 | Graphs |")
     print("| --- " * 7 + "|")
     results: dict[str, dict[str, Figures]] = {}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        caches = options.caches or temporary
         for names in groups:
             found = contest(contend, [(n, c) for n in names for c in options.contenders], caches)
             for name in names:
