@@ -102,6 +102,31 @@ def test_hidden_rows_keep_eagers_values(is_infinite, dtype, device):
         assert is_fused(compare(added, *args, bias))
 
 
+@pytest.mark.parametrize("bias", [-1e7, 1e7, -1e10])
+def test_an_added_mask_swallows_scores_only_where_eagers_sum_does(bias, device):
+    def added(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    def also_filled(q, k, v, bias, seen):
+        return (q @ k.mT + bias).masked_fill(~seen, -2e7).softmax(-1) @ v
+
+    # Float32 holds whole numbers beside 1e7.
+    q, k, v = qkv(device)
+    args = q.round(), k.round(), v, torch.full((6, 6), bias, device=device)
+    assert is_fused(compare(added, *args))
+    compare(also_filled, *args, with_a_hidden_row(device))
+
+
+def test_an_operand_that_beta_ignores_gets_its_zeros(device):
+    def fn(q, k, v, ignored):
+        return torch.baddbmm(ignored, q[0], k[0].mT, beta=0).softmax(-1) @ v[0]
+
+    args = *qkv(device, grad=True), *tensors((4, 6, 6), device=device, grad=True)
+    compare(fn, *args)
+    with torch.no_grad():
+        assert is_fused(compare(fn, *args))
+
+
 def test_a_fill_that_overflows_gives_nan(device):
     def fn(q, k, v, seen):
         return (

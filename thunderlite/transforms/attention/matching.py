@@ -44,6 +44,8 @@ class WrittenOut:
     shapes: list[tuple[Size, ...]] = field(default_factory=list)
     # Whether scores are cast to a narrower dtype after a mask has acted on them.
     is_narrowed: bool = False
+    # What `baddbmm` multiplies by a `beta` of zero, if it may have a history.
+    ignored: Use | None = None
 
 
 class Matcher:
@@ -108,6 +110,12 @@ class Matcher:
             value = self._masks.constant(value)
         return float(value) if type(value) in (int, float) else None
 
+    def _is_fresh(self, use: Use) -> bool:
+        """As `q.new_empty(1)` is, which has no history whatever `q` has."""
+        while (step := self._lookback.maker(use)) and step.is_cast():
+            use = step.args["self"]
+        return step is not None and (step.name.startswith("new_") or step.name.endswith("_like"))
+
     def _take_product(self, found: WrittenOut, step: Step) -> bool:
         if step.name == "bmm":
             return True
@@ -115,6 +123,8 @@ class Matcher:
         found.scale = alpha or 0.0
         if beta == 1:
             found.maskings.append(Masking(step.args["self"], step.result.shape, step.result.dtype))
+        elif not self._is_fresh(step.args["self"]):
+            found.ignored = step.args["self"]
         return beta in (0, 1)
 
     def _take(self, found: WrittenOut, before: Step, step: Step) -> bool:

@@ -64,6 +64,12 @@ def _bias(maskings: list[Masking], masks: list[Tensor], batch: Any) -> Tensor:
     return bias
 
 
+def _least_that_swallows(maskings: list[Masking]) -> float:
+    """The magnitude of a bias under which scores are lost. A fill takes their place."""
+    in_a_sum = _COARSE / torch.finfo(maskings[0].dtype).eps
+    return in_a_sum if any(m.fill is None for m in maskings) else min(in_a_sum, -FAR_BELOW)
+
+
 def _attend_masked(
     plan: _Plan, attend: Attend, q: Tensor, k: Tensor, v: Tensor, masks: list[Tensor]
 ) -> Tensor:
@@ -71,8 +77,7 @@ def _attend_masked(
     bias = _bias(plan.maskings, masks, q.shape[:2])
     top = bias.amax(-1, keepdim=True)
     # Under a huge number, scores are lost and the weights are even. Under an infinite one, NaN.
-    precision = torch.finfo(bias.dtype).eps
-    has_scores, is_finite = top.abs() < min(-FAR_BELOW, _COARSE / precision), top.abs() < math.inf
+    has_scores, is_finite = top.abs() < _least_that_swallows(plan.maskings), top.abs() < math.inf
     bias = torch.where(is_finite, bias - top, 0).to(q.dtype)
     bias = bias.expand(-1, -1, -1, k.shape[2]).contiguous()
     result = attend(fit_for_kernels(torch.where(has_scores, q, 0)), k, v, bias, scale=plan.scale)
@@ -144,6 +149,9 @@ class _Fuser:
         forms = [self._masks.form(m.mask, lengths, m.seen) for m in found.maskings]
         maskings = [m for m, form in zip(found.maskings, forms) if form is not Form.OPEN]
         maskings, is_causal = (maskings, False) if None in forms else ([], Form.CAUSAL in forms)
+        # Eager gives it a gradient of zeros.
+        if found.ignored and editor.takes_gradient(product.at, [found.ignored.proxy]):
+            return
         given = [use.proxy for use in (*operands, *(m.mask for m in maskings))]
         takes_gradient = editor.takes_gradient(product.at, given)
         # In a row that an added mask hides, scores are lost but their gradients are not.
@@ -151,6 +159,9 @@ class _Fuser:
             return
         # One dtype must tell under which numbers scores are lost.
         if maskings and (found.is_narrowed or len({m.dtype for m in maskings}) > 1):
+            return
+        # And the bias alone must tell where.
+        if any(m.fill and -m.fill < _least_that_swallows(maskings) for m in maskings):
             return
         plain = _Plan(found.scale, is_causal, maskings, [], takes_gradient)
         is_static = all(type(n) is int for n in (*batch, *lengths))
