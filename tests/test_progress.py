@@ -1,10 +1,12 @@
 import contextlib
 import functools
 import io
+import math
 import os
 import pty
 import select
 import threading
+import types
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch
 import thunderlite
 from thunderlite import progress
 from thunderlite_triton import TritonExecutor
+from thunderlite_triton.kernel import Kernel
 
 ERASE = "\x1b8\x1b[K"
 
@@ -37,6 +40,7 @@ def terminal(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(progress, "_REFRESH_SECONDS", 0.01)
+    monkeypatch.setattr(progress._Line, "_last", (-math.inf, 0.0))
     terminal = Terminal()
     yield terminal
     terminal.file.close()
@@ -85,6 +89,31 @@ def test_a_quick_compile_shows_nothing(terminal, monkeypatch):
     with contextlib.redirect_stderr(terminal.file), progress.compiling("a"), progress.stage("b"):
         pass
     assert terminal.everything() == ""
+
+
+def test_compiles_in_a_row_are_one_wait(terminal, monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 3600)
+    with contextlib.redirect_stderr(terminal.file):
+        for name, gap in (("a", 0), ("b", 5), ("c", 0.5)):
+            clock.now += gap
+            with progress.compiling(name):
+                clock.now += 2000
+        with progress.compiling("d"):
+            terminal.wait_for("compiling d (4000 s)")
+
+
+def test_kernels_for_new_sizes_show_too(terminal, device, monkeypatch):
+    jitted = thunderlite.jit(
+        lambda x: x.softmax(1), executors=["triton"], dynamic=True, fullgraph=True
+    )
+    jitted(torch.randn(3, 8, device=device))
+    monkeypatch.setattr(Kernel, "wait", lambda _: terminal.wait_for("Kernels for new sizes"))
+    x = torch.randn(3, 300, device=device)
+    with contextlib.redirect_stderr(terminal.file):
+        torch.testing.assert_close(jitted(x), x.softmax(1))
+    assert terminal.everything().endswith(ERASE) and thunderlite.cache_misses(jitted) == 1
 
 
 def test_nothing_starts_without_a_terminal(terminal, tmp_path, monkeypatch):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import sys
 import threading
 import time
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 _QUIET_SECONDS = 3.0
 _REFRESH_SECONDS = 0.25
+# Compiles that are no further apart are one wait, as those of a call's segments or regions are.
+_GAP_SECONDS = 1.0
 # The text goes after the cursor, which stays where it is, so a line that the program has begun
 # is kept. Wrapping is off meanwhile: only one row can be erased.
 _DRAW = "\x1b7\x1b[?7l{}\x1b[K\x1b[?7h\x1b8"
@@ -21,8 +24,13 @@ _ERASE = "\x1b[K"
 
 
 class _Line:
+    # When the last compile ended, and how long the wait had been by then.
+    _last: ClassVar[tuple[float, float]] = -math.inf, 0.0
+
     def __init__(self, name: str, terminal: int) -> None:
         self.name, self.stage = name, "Tracing"
+        now, (ended, waited) = time.monotonic(), self._last
+        self._began = now - waited if now - ended < _GAP_SECONDS else now
         self._terminal = terminal
         self._is_done = threading.Event()
         self._thread = threading.Thread(target=self._run, name="thunderlite-progress", daemon=True)
@@ -33,17 +41,19 @@ class _Line:
             self._thread.start()
 
     def stop(self) -> None:
+        now = time.monotonic()
+        _Line._last = now, now - self._began
         self._is_done.set()
         if self._thread.is_alive():
             self._thread.join()
 
     def _run(self) -> None:
-        began, is_drawn, pause = time.monotonic(), False, _QUIET_SECONDS
-        while not self._is_done.wait(pause):
+        is_drawn, pause = False, self._began + _QUIET_SECONDS - time.monotonic()
+        while not self._is_done.wait(max(pause, _REFRESH_SECONDS / 10)):
             pause, lines = _REFRESH_SECONDS, _lines.copy()
             # One compile may lie within another, as that of a backward does. The outer one draws.
             if lines[:1] == [self] and not _is_in_background(self._terminal):
-                seconds = time.monotonic() - began
+                seconds = time.monotonic() - self._began
                 text = f"thunderlite: compiling {self.name} ({seconds:.0f} s): {lines[-1].stage}"
                 self._write(_DRAW.format(text if text.isprintable() else ascii(text)[1:-1]))
                 is_drawn = True

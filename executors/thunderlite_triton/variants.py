@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from thunderlite import records
+from thunderlite import progress, records
 from thunderlite.errors import FallbackWarning
 from thunderlite.fusion.launchers import in_torch, of_sizes, size_symbols, spelled
 from thunderlite.fusion.size_classes import SizeClasses, class_of
@@ -91,9 +91,10 @@ class Variants:
             if not known or known[-1].adapt(*values) is None:
                 try:
                     started = time.perf_counter()
-                    variant = self._variant(values)
-                    for kernel in variant.kernels:
-                        kernel.wait()
+                    with progress.compiling("a region"), progress.stage("Kernels for new sizes"):
+                        variant = self._variant(values)
+                        for kernel in variant.kernels:
+                            kernel.wait()
                     _log.info(_COMPILED, variant.kernels, time.perf_counter() - started, values)
                 except CompileError as error:
                     # The call is under way, so no other executor can take over.
