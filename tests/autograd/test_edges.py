@@ -318,8 +318,25 @@ def test_an_input_has_no_history_until_it_takes_a_gradient_in_place():
     agree_on_best_device(program)
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def in_a_checkpoint(a):
+    return torch.utils.checkpoint.checkpoint(lambda x: (x + 1) ** 2, a, use_reentrant=False)
+
+
 # Eager saves the exponent, though the gradient has no use for it.
-@pytest.mark.parametrize("saves", [torch.abs, lambda a: 2**a])
+@pytest.mark.parametrize(
+    "saves", [torch.abs, lambda a: 2**a, lambda a: Square.apply(a), in_a_checkpoint]
+)
 def test_a_saved_input_that_is_changed_through_another_raises_in_the_backward(saves):
     def late(a, b):
         result = saves(a)

@@ -295,12 +295,19 @@ class _Planner:
             for proxy, at in (dict.fromkeys(backward.needed, 0) | backward.saved_in_eager).items():
                 since[apart.storage(proxy)] = min(at, since.get(apart.storage(proxy), at))
         for group in self.trace.shared_inputs:
-            saved = set[Proxy]()
+            saved, is_checkpointed = set[Proxy](), False
             for position, op in enumerate(self.statements):
                 if any(saved - {p} for p in apart.storages(op.writes).intersection(group)):
                     cause = "an input that is saved for the backward is changed through another"
                     raise Untraceable(cause, op.source)
-                if op.grad_enabled:
+                if op.sym is marks.CHECKPOINT:
+                    is_checkpointed = op.args[0] is not None
+                elif op.sym is marks.CUSTOM_FUNCTION:
+                    kept = tensors_among(marks.FunctionCall(*op.args).saved)
+                    saved |= apart.storages(kept).intersection(group)
+                elif is_checkpointed:
+                    saved |= apart.storages(op.inputs).intersection(group)
+                elif op.grad_enabled:
                     used = apart.storages(op.inputs).intersection(group, since)
                     saved.update(p for p in used if since[p] <= position)
 
