@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import thunderlite
@@ -109,6 +110,50 @@ def test_no_second_table_is_made(head, device):
 
 def test_a_table_that_is_looked_up_twice(device):
     assert gives_rows(agree(training(looked_up_twice, device)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_two_lookups_in_16_bits(dtype, device):
+    def program(wrap):
+        table, look_up = whole_numbers(ROWS, WIDTH, device=device, dtype=dtype), wrap(F.embedding)
+        x = look_up(tokens(device, 1), table) + look_up(tokens(device, 1), table)
+        return torch.autograd.grad(wrap(F.linear)(x, table).sum(), table)
+
+    agree(program, **EXACT)
+
+
+@pytest.mark.parametrize("looks_up_each", [False, True])
+def test_the_gradients_of_several_heads_are_summed_as_they_come(looks_up_each, device):
+    look_up, head = (jit(f, executors=["triton"]) for f in (F.embedding, F.linear))
+    table, ids = whole_numbers(ROWS, WIDTH, device=device), tokens(device, 6, 2)
+    storages, alive, loss = [], [], 0
+
+    def count(grads, _):
+        alive.append(sum(not storage.expired() for storage in storages))
+        storages.extend(StorageWeakRef(g.untyped_storage()) for g in grads if len(g) == ROWS)
+
+    for x in (look_up(i, table) for i in ids) if looks_up_each else look_up(ids, table):
+        logits = head(x, table)
+        logits.grad_fn.register_hook(count)
+        loss = loss + logits.sum()
+    want = torch.autograd.grad(F.linear(F.embedding(ids, table), table).sum(), table)
+    assert_same(torch.autograd.grad(loss, table), want, **EXACT)
+    assert len(storages) == 6 and max(alive) <= 1 and gives_rows(look_up)
+
+
+def test_indices_that_change_once_their_node_has_run(device):
+    def program(wrap):
+        table, ids = whole_numbers(ROWS, WIDTH, device=device), tokens(device)
+        look_up, head = wrap(lambda t: F.embedding(ids, t)), wrap(F.linear)
+
+        def refill(*_):
+            ids.add_(1)
+
+        x = look_up(table)
+        x.grad_fn.register_hook(refill)
+        return torch.autograd.grad(head(x, table).sum(), table)
+
+    agree(program, **EXACT)
 
 
 def test_other_embeddings_keep_their_dense_gradients(device):

@@ -207,5 +207,5 @@ class Compiled(torch.autograd.Function):
             return None, *piece.run(saved, cotangents, ctx.numbers, ())
         sparse = tables.already_dense(ctx.tables, piece.embedded)
         grads = piece.run(saved, cotangents, ctx.numbers, sparse)
-        tables.mark_dense(ctx.tables, grads)
+        tables.give_dense(ctx.tables, grads)
         return None, *grads

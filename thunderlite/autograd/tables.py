@@ -6,8 +6,9 @@ given a dense gradient. Autograd adds those in place only if the dense one comes
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,13 +22,22 @@ class Table:
 
     # The last backward in which one of our nodes has given it a dense gradient.
     dense_in: int | None = None
+    # The uses, other than lookups, whose backwards have yet to run.
+    pending: weakref.WeakSet[Use] = field(default_factory=weakref.WeakSet)
+
+
+@dataclass(eq=False)
+class Use:
+    table: Table
+    # The node through which its gradient goes to the table's.
+    relay: Any
 
 
 def link(
     inputs: Sequence[Any], large: Iterable[int], embedded: Collection[int]
-) -> tuple[list[Any], dict[int, Table]]:
+) -> tuple[list[Any], dict[int, Use]]:
     """The inputs for a node, and by position those that it or an earlier node looks rows up in."""
-    inputs, tables = list(inputs), {}
+    inputs, uses = list(inputs), {}
     for position in large:
         alias = torch.ops.aten.alias.default(inputs[position])
         if alias.grad_fn is None:
@@ -36,21 +46,29 @@ def link(
         if position in embedded:
             node.metadata.setdefault((Table, slot), Table())
         if (table := node.metadata.get((Table, slot))) is not None:
-            inputs[position], tables[position] = alias, table
+            inputs[position], uses[position] = alias, Use(table, alias.grad_fn)
             if position not in embedded:
-                internals.run_last(alias.grad_fn)
-    return inputs, tables
+                table.pending.add(uses[position])
+    return inputs, uses
 
 
-def mark_dense(tables: Mapping[int, Table], gradients: Sequence[Any]) -> None:
-    for position, table in tables.items():
-        if (gradient := gradients[position]) is not None and gradient.layout is torch.strided:
-            table.dense_in = internals.running_backward_number()
+def give_dense(uses: Mapping[int, Use], gradients: Sequence[Any]) -> None:
+    """Notes the dense ones among the gradients that a node is about to return."""
+    backward = internals.running_backward_number()
+    for position, use in uses.items():
+        if (gradient := gradients[position]) is None or gradient.layout is not torch.strided:
+            continue
+        table = use.table
+        # Beside others, one that waits would take the memory of another table.
+        if table.dense_in != backward and len(table.pending) == 1 and use in table.pending:
+            internals.run_last(use.relay)
+        table.pending.discard(use)
+        table.dense_in = backward
 
 
-def already_dense(tables: Mapping[int, Table], positions: Iterable[int]) -> tuple[int, ...]:
+def already_dense(uses: Mapping[int, Use], positions: Iterable[int]) -> tuple[int, ...]:
     backward = internals.running_backward_number()
     # The check for NaNs takes no sparse tensor.
     if backward < 0 or torch.is_anomaly_enabled():
         return ()
-    return tuple(i for i in positions if i in tables and tables[i].dense_in == backward)
+    return tuple(i for i in positions if i in uses and uses[i].table.dense_in == backward)

@@ -33,7 +33,8 @@ _LEAST_ROWS_PER_INDEX = 4
 
 def gradient_rows(grad: Tensor, indices: Tensor, count: int, padding: int) -> Tensor:
     """`embedding_dense_backward` for a table of `count` rows, as a sparse tensor."""
-    rows, shape = indices.reshape(-1).long(), (count, grad.shape[-1])
+    # Autograd reads them after the node has returned, when the indices may have changed.
+    rows, shape = indices.reshape(-1).to(torch.long, copy=True), (count, grad.shape[-1])
     values = torch.where((rows == padding)[:, None], 0, grad.reshape(len(rows), shape[1]))
     if values.dtype in HALVES:
         # Each addition would round. So any one use of a row gets its whole sum, and the rest zeros.
@@ -55,7 +56,9 @@ def _pays(op: BoundSymbol) -> bool:
         return False
     _, indices, count, _, by_frequency = op.args
     is_few = sizes.hint(indices.numel()) <= sizes.hint(count) // _LEAST_ROWS_PER_INDEX
-    return is_few and not by_frequency
+    # Two such gradients may meet, and the CPU has no sum of sparse tensors in float16.
+    can_be_added = op.output.dtype is not torch.float16 or op.output.device.type != "cpu"
+    return is_few and can_be_added and not by_frequency
 
 
 def embedding_gradients(backward: Trace) -> dict[int, BoundSymbol]:
