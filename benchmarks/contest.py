@@ -16,8 +16,11 @@ from typing import Any
 CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "THUNDERLITE_CACHE_DIR")
 
 
-def tune_in_turn(turn: Any) -> None:
-    """Inductor would tune poorly if other processes used the GPU while it measures."""
+def tune_in_turn(turn: Any) -> Callable[[], None]:
+    """Inductor would tune poorly if other processes used the GPU while it measures.
+
+    Returns what undoes this.
+    """
     from torch._inductor.runtime.benchmarking import benchmarker
 
     measure = benchmarker.benchmark_gpu
@@ -27,6 +30,7 @@ def tune_in_turn(turn: Any) -> None:
             return measure(*args, **kwargs)
 
     benchmarker.benchmark_gpu = alone
+    return lambda: setattr(benchmarker, "benchmark_gpu", measure)
 
 
 def _contend(measure: Callable[..., Any], entry: Any, caches: str, *shared: Any) -> None:

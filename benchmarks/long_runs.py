@@ -59,7 +59,7 @@ def main() -> int:
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print("| | Step | Allocated (MiB) | Reserved (MiB) | Host (MiB) | Replays |")
     print("| --- " * 6 + "|")
-    has_grown = False
+    has_grown, has_replayed = False, True
     for make, steps in ((training, 500), (decoding, 10_000)):
         with torch.device("cuda"):
             run, step = make()
@@ -73,9 +73,12 @@ def main() -> int:
                 print(f"| {make.__name__} | {done:,} | {figures} | {replays:,} |", flush=True)
         allocated, reserved, host = (b - a for a, b in zip(readings[0], readings[-1]))
         has_grown |= allocated > 0 or reserved > 0 or host > _HOST_NOISE
+        has_replayed &= thunderlite.graph_replays(run) > 0
     if has_grown:
         print("Memory has grown.")
-    return int(has_grown)
+    if not has_replayed:
+        print("No CUDA graph was replayed.")
+    return int(has_grown or not has_replayed)
 
 
 if __name__ == "__main__":

@@ -87,11 +87,14 @@ def _set_up(entry: tuple[str, str]) -> tuple[Any, Any, Step]:
 def _first_call(entry: tuple[str, str], step: Step, ready: Any, turn: Any) -> float:
     ready.wait()
     if is_tuned := entry[1] == TUNED:
-        tune_in_turn(turn)
+        undo = tune_in_turn(turn)
         ready.wait()
     seconds = timed(step)[1]
     print(f"{', '.join(entry)}: first call {seconds:.1f} s", file=sys.stderr, flush=True)
-    if not is_tuned:
+    if is_tuned:
+        # Later steps hold the turn, for which a backward would wait in autograd's thread.
+        undo()
+    else:
         ready.wait()
     return seconds
 
@@ -202,7 +205,7 @@ def main() -> int:
     parser.add_argument("--kernels", action="store_true", help="also list the GPU time by kernel")
     parser.add_argument("--no-warm-start", action="store_true", help="leave out the second process")
     parser.add_argument("--save", type=Path, help="where to write the figures, for models_chart.py")
-    parser.add_argument("--caches", help="a folder for the caches, to go on with a stopped tuning")
+    parser.add_argument("--caches", help="a folder to keep: a second run's first calls are warm")
     options = parser.parse_args()
     groups = [group.split("+") for group in options.workloads]
     if unknown := {name for group in groups for name in group} - WORKLOADS.keys():
