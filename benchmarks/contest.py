@@ -25,9 +25,11 @@ def tune_in_turn(turn: Any) -> Callable[[], None]:
 
     measure = benchmarker.benchmark_gpu
 
-    def alone(*args: Any, **kwargs: Any) -> Any:
+    def alone(fn: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        # A first call may compile, for which the others need not wait.
+        fn()
         with turn:
-            return measure(*args, **kwargs)
+            return measure(fn, *args, **kwargs)
 
     benchmarker.benchmark_gpu = alone
     return lambda: setattr(benchmarker, "benchmark_gpu", measure)
