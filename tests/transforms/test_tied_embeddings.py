@@ -119,7 +119,8 @@ def test_two_lookups_in_16_bits(dtype, device):
         x = look_up(tokens(device, 1), table) + look_up(tokens(device, 1), table)
         return torch.autograd.grad(wrap(F.linear)(x, table).sum(), table)
 
-    agree(program, **EXACT)
+    look_up = agree(program, **EXACT)
+    assert (device, dtype) == ("cpu", torch.float16) or gives_rows(look_up)
 
 
 @pytest.mark.parametrize("looks_up_each", [False, True])
@@ -153,7 +154,7 @@ def test_indices_that_change_once_their_node_has_run(device):
         x.grad_fn.register_hook(refill)
         return torch.autograd.grad(head(x, table).sum(), table)
 
-    agree(program, **EXACT)
+    assert gives_rows(agree(program, **EXACT))
 
 
 def test_other_embeddings_keep_their_dense_gradients(device):
